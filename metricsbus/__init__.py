@@ -1,0 +1,36 @@
+"""Exact metrics and sample tables for DPO and GRPO training, on any number of ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from metricsbus.bus.callback import MetricsBus, MetricsMixin
+    from metricsbus.layout import SequenceLayout
+    from metricsbus.recording.recorder import Recorder, current
+    from metricsbus.report.load import load_run
+    from metricsbus.sinks.base import Entry, Sink
+
+__all__ = ["Entry", "MetricsBus", "MetricsMixin", "Recorder", "SequenceLayout", "Sink", "current", "load_run"]
+
+# Loaded on first use, so that a plain Accelerate loop or a report does not wait for transformers.
+_HOMES = {
+    "Entry": "sinks.base",
+    "MetricsBus": "bus.callback",
+    "MetricsMixin": "bus.callback",
+    "Recorder": "recording.recorder",
+    "SequenceLayout": "layout",
+    "Sink": "sinks.base",
+    "current": "recording.recorder",
+    "load_run": "report.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'metricsbus' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"metricsbus.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The callback, the mixin, and how they reach a trainer."""

@@ -1,0 +1,1 @@
+"""The one definition of each metric, shared by the loss core and the TRL adapters; and the alerts."""

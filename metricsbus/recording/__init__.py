@@ -1,0 +1,1 @@
+"""Statistics, the recorder, the exchange between ranks and sample selection."""

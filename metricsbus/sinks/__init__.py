@@ -1,0 +1,1 @@
+"""Where logs go: the local record, the console, TensorBoard and W&B."""

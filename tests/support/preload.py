@@ -1,0 +1,10 @@
+"""The imports that every rank would otherwise repeat."""
+
+from contextlib import suppress
+
+import datasets  # noqa: F401
+import torch._dynamo  # noqa: F401
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+
+with suppress(ImportError):
+    from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401
