@@ -1,0 +1,173 @@
+"""GRPO's per-token loss, and the metrics of one update. Those of a rollout are in ``rollouts.py``."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from metricsbus.measures import context
+from metricsbus.measures.tokens import Scored
+from metricsbus.recording.recorder import Recorder
+
+LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo")
+#: Losses that clip the ratio on both sides, and so have the ``clip_ratio`` keys.
+CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+SAMPLER_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss_type: str = "dapo"
+    epsilon_low: float = 0.2
+    epsilon_high: float = 0.2
+    #: An upper bound on the ratio, whatever the advantage.
+    delta: float | None = None
+    #: ``token``; ``sequence`` for the mean log-ratio; ``product`` for RLOO's summed one.
+    level: str = "token"
+    beta: float = 0.0
+    #: Weigh the KL by the token's ratio, which unbiases its gradient.
+    correct_kl: bool = True
+    max_completion_length: int | None = None
+    #: One of ``SAMPLER_MODES``, to correct for the sampler's log-probs.
+    sampler_mode: str | None = None
+    sampler_min: float | None = None
+    sampler_max: float | None = None
+
+
+@dataclass
+class Terms:
+    """``loss`` and ``kl`` are per token. A ratio is per token, or ``[sequences]`` at sequence level."""
+
+    loss: Tensor
+    ratio: Tensor
+    advantages: Tensor
+    kl: Tensor | None = None
+    #: The trainer's log-prob less the sampler's, per token; NaN where the sampler gave none.
+    sampler_gap: Tensor | None = None
+    #: The sampler correction as it is ``raw`` and as it is ``used``, and where it was ``modified``.
+    correction: dict[str, Tensor] = field(default_factory=dict)
+
+
+def token_terms(
+    objective: Objective,
+    scored: Scored,
+    advantages: Tensor,
+    old_logprobs: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+) -> Terms:
+    """The differentiable loss of each token, 0 where masked. ``advantages`` is ``[sequences]``, or per token."""
+    layout, idle = scored.layout, ~scored.mask
+    logprobs = scored.logprobs.masked_fill(idle, 0)
+    old = logprobs.detach() if old_logprobs is None else old_logprobs.masked_fill(idle, 0)
+    logratio = logprobs - old
+    if objective.level == "token":
+        ratio = logratio.exp()
+    else:
+        ratio = (layout.mean if objective.level == "sequence" else layout.sum)(logratio, scored.mask).exp()
+    if objective.delta is not None and objective.loss_type in CLIPPED:
+        capped = ratio.clamp(max=objective.delta)
+    else:
+        capped = ratio
+
+    def per_token(values: Tensor) -> Tensor:
+        return layout.spread(values) if values.ndim == 1 else values
+
+    gain = per_token(advantages)
+    if objective.loss_type == "cispo":
+        loss = -gain * per_token(ratio.detach().clamp(max=objective.epsilon_high)) * logprobs
+    else:
+        clipped = ratio.clamp(1 - objective.epsilon_low, 1 + objective.epsilon_high)
+        loss = -torch.minimum(gain * per_token(capped), gain * per_token(clipped))
+
+    terms = Terms(loss, capped, advantages)
+    if sampler_logprobs is not None:
+        terms.sampler_gap = (old - sampler_logprobs).masked_fill(idle, 0)
+        if objective.sampler_mode is not None:
+            terms.correction = _sampler_correction(objective, scored, terms.sampler_gap)
+            loss = loss * per_token(terms.correction["used"])
+    if objective.beta and scored.ref_logprobs is not None:
+        terms.kl = k3(scored.ref_logprobs.masked_fill(idle, 0) - logprobs)
+        if objective.correct_kl:
+            terms.kl = terms.kl * logratio.exp()
+        loss = loss + objective.beta * terms.kl
+    terms.loss = loss.masked_fill(idle, 0)
+    return terms
+
+
+def k3(logratio: Tensor) -> Tensor:
+    """Schulman's estimate of KL(p, q) from log q - log p at a sample of p: never negative, and unbiased."""
+    return logratio.expm1() - logratio
+
+
+def _sampler_correction(objective: Objective, scored: Scored, gap: Tensor) -> dict[str, Tensor]:
+    level, action = str(objective.sampler_mode).split("_")
+    gap = gap.nan_to_num(0.0)
+    raw = (gap if level == "token" else scored.layout.sum(gap, scored.mask)).exp()
+    low = -math.inf if objective.sampler_min is None else objective.sampler_min
+    high = math.inf if objective.sampler_max is None else objective.sampler_max
+    outside = (raw < low) | (raw > high)
+    used = raw.clamp(low, high) if action == "truncate" else raw.masked_fill(outside, 0)
+    return {"raw": raw, "used": used, "modified": outside}
+
+
+def sequence_losses(objective: Objective, scored: Scored, loss: Tensor) -> Tensor | None:
+    """``[sequences]`` for the losses that are a mean over completions; None for those that are one over tokens."""
+    if objective.loss_type == "grpo":
+        return scored.layout.mean(loss, scored.mask)
+    if objective.loss_type == "dr_grpo":
+        if not objective.max_completion_length:
+            raise ValueError("the dr_grpo loss divides by max_completion_length, so it needs one.")
+        return scored.layout.sum(loss, scored.mask) / objective.max_completion_length
+    return None
+
+
+@torch.no_grad()
+def report_update(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool) -> None:
+    """Record one microbatch of completions. Nothing passed may be changed afterwards."""
+    scored, on = scored.detached(), context.context_of(recorder)
+    layout, mask = scored.layout, scored.mask
+    batch = recorder._fitted(len(layout)).laid_out(layout)
+
+    def record(reduction: str, key: str, values: Tensor, within: Tensor = mask) -> None:
+        recorder._own(reduction, key, values.detach(), None if values.ndim == 1 else within)
+
+    with recorder._in(batch):
+        if scored.entropy is not None:
+            record("mean", "entropy", scored.entropy)
+        if terms.kl is not None:
+            record("mean", "kl", terms.kl)
+        if exact_loss:
+            by_sequence = sequence_losses(objective, scored, terms.loss)
+            record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence)
+
+        ratio, gain = terms.ratio, terms.advantages
+        if ratio.ndim != gain.ndim:
+            ratio, gain = (layout.spread(values) if values.ndim == 1 else values for values in (ratio, gain))
+        if objective.loss_type == "cispo":
+            record("mean", "cispo_clip_ratio", (ratio > objective.epsilon_high) & (gain > 0))
+        elif objective.loss_type in CLIPPED:
+            low = (ratio < 1 - objective.epsilon_low) & (gain < 0)
+            high = (ratio > 1 + objective.epsilon_high) & (gain > 0)
+            record("mean", "clip_ratio/region_mean", low | high)
+            lengths = layout.sum(mask) if ratio.ndim > 1 else None
+            for side, extreme, hits in (("low", "min", low), ("high", "max", high)):
+                record("mean", f"clip_ratio/{side}_mean", hits)
+                shares = hits if lengths is None else layout.sum(hits, mask) / lengths
+                recorder._own(extreme, f"clip_ratio/{side}_{extreme}", shares, None if lengths is None else lengths > 0)
+
+        if terms.sampler_gap is not None:
+            gap, known = terms.sampler_gap, mask & ~terms.sampler_gap.isnan()
+            if "sampler" in on.diagnostics:
+                record("mean", "sampler/kl", k3(gap), known)
+                record("std", context.SAMPLER_RATIO, gap.exp(), known)
+            if terms.correction:
+                for reduction in ("mean", "max"):
+                    record(reduction, f"sampling/sampling_logp_difference/{reduction}", gap.abs(), known)
+                for reduction in ("min", "mean", "max"):
+                    record(reduction, f"sampling/importance_sampling_ratio/{reduction}", terms.correction["used"])
+                    record(reduction, f"sampling/raw_importance_sampling_ratio/{reduction}", terms.correction["raw"])
+                record("mean", "sampling/frac_modified_importance_sampling_ratio", terms.correction["modified"])
+
+    if on.completions is not None:
+        on.completions.attach(batch.ids, scored.column(recorder))

@@ -1,0 +1,94 @@
+"""The dataset columns behind a batch, including those that the trainer dropped. They are read only when asked for."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class ColumnError(ValueError):
+    """The user named a column that is not there."""
+
+
+class Source:
+    """A loader's dataset, read by row number."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.arrow = hasattr(dataset, "select_columns") and hasattr(dataset, "with_format")
+        self._views: dict[str, Any] = {}
+
+    def read(self, name: str, indices: Sequence[int]) -> list[Any]:
+        if name not in self._views:
+            self._views[name] = self.dataset.with_format(None).select_columns([name])
+        return self._views[name][list(indices)][name]
+
+    def rows(self, indices: Sequence[int]) -> list[Any]:
+        with _random_streams_kept():  # a dataset may augment its rows
+            return [self.dataset[index] for index in indices]
+
+
+class Columns:
+    """Looks in the dataset, then in the rows that the collator was given, then in the collated batch."""
+
+    def __init__(
+        self,
+        data: Any = None,
+        rows: Sequence[Any] | None = None,
+        source: Source | None = None,
+        indices: Sequence[int] | None = None,
+    ) -> None:
+        if rows is None and isinstance(data, list):
+            rows = data
+        self._data = data if isinstance(data, Mapping) else {}
+        self._rows = rows
+        self._source = source if indices is not None else None
+        self._indices = indices or ()
+
+    def stored(self, name: str) -> bool:
+        """Whether the column is in a ``datasets`` table, where reading a single cell is cheap."""
+        return self._source is not None and self._source.arrow and name in self._source.dataset.column_names
+
+    def values(self, name: str, rows: Sequence[int] | None = None) -> list[Any]:
+        """The column's value in each of the batch's rows, or in some of them."""
+        if self.stored(name):
+            assert self._source is not None
+            return self._source.read(name, self._indices if rows is None else [self._indices[row] for row in rows])
+        values = self._unstored(name)
+        return values if rows is None else [values[row] for row in rows]
+
+    def _unstored(self, name: str) -> list[Any]:
+        if self._rows is None and name not in self._data and self._source is not None and not self._source.arrow:
+            self._rows = self._source.rows(self._indices)
+        records = [row for row in self._rows or () if isinstance(row, Mapping)]
+        if any(name in row for row in records):
+            return [_plain(row.get(name)) for row in records]
+        if name in self._data:
+            return list(_plain(self._data[name]))
+        known = {*self._data, *(column for row in records for column in row)}
+        if self._source is not None and self._source.arrow:
+            known = set(self._source.dataset.column_names)
+        unseen = self._source is None and not records
+        raise ColumnError(
+            f"there is no column {name!r}; the known columns are {', '.join(sorted(map(str, known))) or 'none'}."
+            + " Only the collated batch is in reach: dataset columns need dispatch_batches=False, batches in order,"
+            " and no workers for an iterable dataset." * unseen
+        )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextmanager
+def _random_streams_kept() -> Iterator[None]:
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)

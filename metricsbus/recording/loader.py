@@ -1,0 +1,231 @@
+"""Follows a data loader, and describes each batch as it is fetched."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, SkipBatchSampler
+from torch.utils.data import DataLoader, IterableDataset
+
+from metricsbus.layout import BOUNDARY_FIELDS, SequenceLayout
+from metricsbus.notices import Notices
+from metricsbus.recording.batch import Batch, count_rows
+from metricsbus.recording.columns import Columns, Source
+from metricsbus.recording.exchange import Ranks
+
+#: Keeps the ids of the sequences of one packed row apart.
+_SEQUENCE_BIT = 40
+
+
+class Follower:
+    """One pass over one loader. The batches go through untouched."""
+
+    def __init__(
+        self, loader: Any, ranks: Ranks, notices: Notices, pad_token_id: int | None = None, dataset: Any = None
+    ) -> None:
+        """``dataset`` is the loader's own before columns were dropped from it."""
+        self.loader, self.ranks, self.notices, self.pad_token_id = loader, ranks, notices, pad_token_id
+        #: Rows dealt to all ranks so far.
+        self.position = 0
+        self._base = getattr(loader, "base_dataloader", loader)
+        self._dispatched = isinstance(loader, DataLoaderDispatcher) and ranks.count > 1
+        own = getattr(self._base, "dataset", None)
+        self._source = Source(own if dataset is None else dataset)
+        self._shard = own if isinstance(own, IterableDatasetShard) else None
+        for sampler in (getattr(self._base, "sampler", None), getattr(self._base, "batch_sampler", None)):
+            while isinstance(sampler, SkipBatchSampler):
+                sampler = sampler.batch_sampler
+            if isinstance(sampler, BatchSamplerShard):
+                self._shard = sampler
+        self._indices: deque[Any] = deque()
+        self._rows: deque[Any] = deque()
+        self._counted: _Counted | None = None
+
+    def __call__(self, iterator: Iterator[Any] | None = None) -> Iterator[tuple[Any, Batch | None]]:
+        """``iterator`` is one over the loader that has not been started."""
+        with self._listening():
+            iterator = iter(self.loader) if iterator is None else iterator
+            fetched = [data for _, data in zip(range(1), iterator, strict=False)]
+        if fetched:
+            yield fetched[0], self._describe(fetched.pop())
+        for data in iterator:
+            yield data, self._describe(data)
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        """torch's iterator copies what it needs from the loader, so the listeners stay there for that moment only."""
+        base = self._base
+        if not isinstance(base, DataLoader) or self._dispatched or (base.num_workers and not base.in_order):
+            yield
+            return
+        skipped = getattr(self.loader, "skip_batches", 0)
+        mapped = not isinstance(base.dataset, IterableDataset) and base.batch_sampler is not None
+        if isinstance(live := getattr(base._iterator, "_index_sampler", None), _Sampled):
+            self._indices = live.heard  # persistent workers keep their first iterator
+
+        def start() -> Any:
+            with ExitStack() as stack:
+                if mapped:
+                    listener = _Sampled(base.batch_sampler, self._indices, skipped)
+                    stack.enter_context(_swapped(base, "batch_sampler", listener))
+                if not base.num_workers and base.batch_sampler is not None and not (mapped and self._source.arrow):
+                    stack.enter_context(_swapped(base, "collate_fn", _heard(base.collate_fn, self._rows, skipped)))
+                return type(base)._get_iterator(base)
+
+        with ExitStack() as stack:
+            stack.enter_context(_swapped(base, "_get_iterator", start))
+            if isinstance(self._shard, IterableDatasetShard) and not base.num_workers:
+                self._counted = _Counted(self._shard.dataset)
+                stack.enter_context(_swapped(self._shard, "dataset", self._counted))
+            yield
+
+    def _describe(self, data: Any) -> Batch | None:
+        indices = self._indices.popleft() if self._indices else None
+        collated = self._rows.popleft() if self._rows else None
+        columns = Columns(data, collated, self._source, indices)
+        layout = None
+        if isinstance(data, Mapping) and any(isinstance(data.get(name), torch.Tensor) for name in BOUNDARY_FIELDS):
+            layout = SequenceLayout.from_batch(data, self.pad_token_id)
+            layout = layout if layout.packed else None
+        first_axis = count_rows(data)
+        size = first_axis if layout is None else len(layout)
+        rows = len(indices or collated or ()) or self._expected_rows(first_axis, size)
+        if size is None or not rows:
+            return Batch.of(rows, self.position) if rows else None
+        if isinstance(data, list | tuple) and size != rows:
+            size = rows
+
+        first = self.position + self.ranks.shard * rows
+        self.position += self.ranks.shards * rows
+        real = self._real_rows(rows) if getattr(self.loader, "end_of_dataloader", False) else rows
+        counts = None
+        if layout is not None and size != rows:
+            if first_axis == rows > 1:
+                counts = ((layout.positions == 0) & layout.mask).sum(1).tolist()
+            elif columns.stored("seq_lengths") or (collated and "seq_lengths" in collated[0]):
+                counts = [len(lengths) for lengths in columns.values("seq_lengths")]
+        paired = size == 2 * rows and counts is None and (layout is None or "completion_mask" in data)
+        if size == rows or paired:
+            return Batch(range(first, first + rows), real, columns, layout=layout, paired=paired)
+        if counts is None or sum(counts) != size:
+            if 0 < real < rows:
+                self._unidentified(f"its {rows} rows became {size} examples")
+            counts, real = [size], min(real, 1)
+        ids = [first + row + (place << _SEQUENCE_BIT) for row, count in enumerate(counts) for place in range(count)]
+        origins = [row for row, count in enumerate(counts) for _ in range(count)]
+        return Batch(ids, sum(counts[:real]), columns, origins, layout)
+
+    def _expected_rows(self, first_axis: int | None, size: int | None) -> int | None:
+        """The dataset rows in a batch whose making was not heard."""
+        if self._dispatched:
+            return first_axis
+        shard = self._shard
+        if shard is not None and shard.batch_size and getattr(shard, "even_batches", True):
+            return shard.batch_size // shard.num_processes if shard.split_batches else shard.batch_size
+        return size
+
+    def _real_rows(self, rows: int) -> int:
+        """How many rows of this rank's last batch are not filler."""
+        shard = self._shard
+        if self._dispatched:
+            left = self.loader.remainder
+            return rows if self.loader._drop_last or left == rows * self.ranks.shards else self._share(left, rows)
+        if shard is None or shard.num_processes == 1 or shard.drop_last or not getattr(shard, "even_batches", True):
+            return rows
+        if isinstance(shard, BatchSamplerShard) and shard.batch_size is None:
+            left = len(shard.batch_sampler) % shard.num_processes  # batches of any size are repeated whole
+            return rows if left == 0 or shard.process_index < left else 0
+        length = self._length()
+        if length is None:
+            self._unidentified("the data has no length")
+            return rows
+        left = length % (rows * shard.num_processes)
+        return self._share(left, rows) if left else rows
+
+    def _share(self, left: int, rows: int) -> int:
+        """This rank's part of the ``left`` real rows."""
+        mine = self.ranks.shard * rows
+        if left == self.loader.remainder and self.ranks.shards == self.ranks.count:
+            accelerator = self.ranks.accelerator
+            numbers = accelerator.gather_for_metrics(torch.arange(mine, mine + rows, device=accelerator.device))
+            return int(((numbers >= mine) & (numbers < mine + rows)).sum())
+        # Accelerate's remainder is wrong where a sampler repeats rows, and its gather where ranks share rows.
+        return min(max(left - mine, 0), rows)
+
+    def _length(self) -> int | None:
+        if self._counted is not None:
+            return self._counted.count
+        shard = self._shard
+        assert shard is not None
+        try:
+            if isinstance(shard, IterableDatasetShard):
+                return len(shard.dataset)
+            sampler = getattr(shard.batch_sampler, "sampler", None)
+            return len(self._base.dataset if sampler is None else sampler)
+        except TypeError:
+            return None
+
+    def _unidentified(self, reason: str) -> None:
+        self.notices.warn(
+            "filler",
+            f"cannot tell which rows only fill the loader's last batch, since {reason}; they are counted. "
+            "Set drop_last, or use a dataset whose length divides by the global batch.",
+        )
+
+
+@contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)  # DataLoader refuses setattr
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+class _Sampled:
+    """A batch sampler that also notes the row numbers it hands out."""
+
+    def __init__(self, sampler: Any, heard: deque[Any], skipped: int) -> None:
+        self.sampler, self.heard, self.skipped = sampler, heard, skipped
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.heard.clear()
+        return map(_heard(lambda indices: indices, self.heard, self.skipped), self.sampler)
+
+
+def _heard(function: Callable[[Any], Any], heard: deque[Any], skipped: int) -> Callable[[Any], Any]:
+    def listener(items: Sequence[Any]) -> Any:
+        nonlocal skipped
+        skipped -= 1
+        if skipped < 0:
+            # Copies, since a collator may pop the fields of its rows.
+            heard.append([dict(item) if isinstance(item, Mapping) else item for item in items])
+        return function(items)
+
+    return listener
+
+
+class _Counted:
+    """An iterable dataset that finds its own length by the end of a pass."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.count = dataset, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        for row in self._dataset:
+            self.count += 1
+            yield row
