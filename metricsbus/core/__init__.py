@@ -1,0 +1,1 @@
+"""Log-probs, losses, rewards and rollouts that report to whichever bus is listening."""
