@@ -150,7 +150,7 @@ class Curves {
       marker: { size: 5 },
       opacity: smoothed ? 0.2 : line.stock ? 0.55 : 1,
       customdata: line.n.map((n) => n ?? "unknown"),
-      text: mixed ? line.exactness.map(forPlotly) : forPlotly(line.exactness),
+      text: mixed ? line.exactness.map(forPlotly) : Array(y.length).fill(forPlotly(line.exactness)),
       hovertemplate: counts ? "n = %{y}" : "%{y:.6~g} (n = %{customdata}, %{text})",
     };
     if (line.stderr && !counts) trace.error_y = { array: line.stderr, color: line.colour, thickness: 1, width: 2 };

@@ -22,7 +22,7 @@ class Samples {
     const first = Math.max(0, runs.findIndex((run) => run.tables.length));
     options(byId("run"), runs.map((run, index) => [index, run.name]), first);
     byId("run").parentNode.hidden = runs.length === 1;
-    options(byId("score"), [...Object.entries(scales).map(([name, [label]]) => [name, label]), ["", "nothing"]]);
+    options(byId("score"), [...Object.entries(scales).map(([name, [label]]) => [name, label]), ["", "nothing"]], "logprob");
     byId("run").onchange = byId("split").onchange = () => this.choose();
     byId("step").onchange = () => {
       this.stepChosen = true;
