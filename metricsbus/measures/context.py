@@ -1,6 +1,7 @@
 """What the measures know of the run, and the values that can only be worked out after the merge."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from metricsbus.recording.recorder import Recorder
 from metricsbus.recording.statistics import Name, State, Table
 
 DIAGNOSTICS = ("groups", "lengths", "histograms", "sampler", "pairs", "throughput", "stderr", "tokens")
+#: Matches the keys that are ours, and so have no value of TRL's to be compared with.
+OWN_KEY = re.compile(r"^(groups|margin|nonfinite|pairs|sampler|throughput)/|^pass_at_|/stderr$|_length_(right|wrong)$")
 
 #: The loss is the sum of these two means, where they are recorded.
 LOSS, TOKEN_LOSS = "~loss", "~token_loss"
@@ -40,6 +43,8 @@ class Context:
     def finish(self, table: Table, notices: Notices, shown: dict[str, str | None] | None = None) -> Logs:
         logs, states = summarise(table, notices, shown), table.by_name()
         for name, state in states.items():
+            if shown and name[0] in shown:
+                continue
             if name[0] in (LOSS, TOKEN_LOSS) and "loss" not in table.reductions:
                 logs._put(full_key(name, "loss"), loss_of(states, name), states.get((LOSS, *name[1:]), state).weight)
                 if state.nonfinite and not name[1]:
@@ -49,8 +54,8 @@ class Context:
                 ess = 1 / (1 + state.spread * state.weight / (state.total * state.total))
                 logs._put(full_key(name, "sampler/ess"), ess, state.weight)
             elif name[0] == MARGIN_PLUS_GAP:
-                parts = (states[key, *name[1:]] for key in (MARGIN, LENGTH_GAP))
-                logs._put(full_key(name, "pairs/margin_length_correlation"), _correlation(*parts, state), state.weight)
+                r = _correlation(states[MARGIN, *name[1:]], states[LENGTH_GAP, *name[1:]], state)
+                logs._put(full_key(name, "pairs/margin_length_correlation"), r, state.weight)
             elif name[0] == UNPAIRED:
                 chosen, rejected = (logs.get(full_key(name, f"rewards/{side}")) for side in ("chosen", "rejected"))
                 if chosen is not None and rejected is not None:

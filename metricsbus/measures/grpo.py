@@ -23,7 +23,7 @@ class Objective:
     epsilon_high: float = 0.2
     #: An upper bound on the ratio, whatever the advantage.
     delta: float | None = None
-    #: ``token``; ``sequence`` for the mean log-ratio; ``product`` for RLOO's summed one.
+    #: ``token``, or ``sequence`` for one ratio from the mean log-ratio.
     level: str = "token"
     beta: float = 0.0
     #: Weigh the KL by the token's ratio, which unbiases its gradient.
@@ -37,7 +37,7 @@ class Objective:
 
 @dataclass
 class Terms:
-    """``loss`` and ``kl`` are per token. A ratio is per token, or ``[sequences]`` at sequence level."""
+    """Each is per token, or ``[sequences]`` where it is defined for a sequence as a whole."""
 
     loss: Tensor
     ratio: Tensor
@@ -61,10 +61,7 @@ def token_terms(
     logprobs = scored.logprobs.masked_fill(idle, 0)
     old = logprobs.detach() if old_logprobs is None else old_logprobs.masked_fill(idle, 0)
     logratio = logprobs - old
-    if objective.level == "token":
-        ratio = logratio.exp()
-    else:
-        ratio = (layout.mean if objective.level == "sequence" else layout.sum)(logratio, scored.mask).exp()
+    ratio = (logratio if objective.level == "token" else layout.mean(logratio, scored.mask)).exp()
     if objective.delta is not None and objective.loss_type in CLIPPED:
         capped = ratio.clamp(max=objective.delta)
     else:
@@ -77,8 +74,7 @@ def token_terms(
     if objective.loss_type == "cispo":
         loss = -gain * per_token(ratio.detach().clamp(max=objective.epsilon_high)) * logprobs
     else:
-        clipped = ratio.clamp(1 - objective.epsilon_low, 1 + objective.epsilon_high)
-        loss = -torch.minimum(gain * per_token(capped), gain * per_token(clipped))
+        loss = clipped_loss(objective, per_token(ratio), per_token(capped), gain)
 
     terms = Terms(loss, capped, advantages)
     if sampler_logprobs is not None:
@@ -93,6 +89,12 @@ def token_terms(
         loss = loss + objective.beta * terms.kl
     terms.loss = loss.masked_fill(idle, 0)
     return terms
+
+
+def clipped_loss(objective: Objective, ratio: Tensor, capped: Tensor, advantages: Tensor) -> Tensor:
+    """PPO's pessimistic bound. ``capped`` is the ratio under ``delta``."""
+    clipped = ratio.clamp(1 - objective.epsilon_low, 1 + objective.epsilon_high)
+    return -torch.minimum(advantages * capped, advantages * clipped)
 
 
 def k3(logratio: Tensor) -> Tensor:
@@ -138,7 +140,7 @@ def report_update(recorder: Recorder, objective: Objective, scored: Scored, term
         if terms.kl is not None:
             record("mean", "kl", terms.kl)
         if exact_loss:
-            by_sequence = sequence_losses(objective, scored, terms.loss)
+            by_sequence = terms.loss if terms.loss.ndim == 1 else sequence_losses(objective, scored, terms.loss)
             record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence)
 
         ratio, gain = terms.ratio, terms.advantages

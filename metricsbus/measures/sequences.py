@@ -23,9 +23,10 @@ def report_supervised(recorder: Recorder, scored: Scored, prompts: Any, losses: 
     if recorder._max_samples:
         lengths = scored.layout.sum(scored.mask)
         loss = scored.layout.sum(losses, scored.mask) / lengths
+        answer = original(batch, "completion") or original(batch, "messages", slice(-1, None))
         columns = {
-            "prompt": original(batch, "prompt") or prompts,
-            "completion": scored.column(recorder, 0, original(batch, "completion") or original(batch, "messages")),
+            "prompt": original(batch, "prompt") or original(batch, "messages", slice(-1)) or prompts,
+            "completion": scored.column(recorder, 0, answer),
             "loss": loss,
             "length": lengths,
         }

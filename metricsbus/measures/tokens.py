@@ -1,6 +1,6 @@
 """Per-token values of a forward pass, and what every kind of trainer reports of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Scored:
     ref_logprobs: Tensor | None = None
 
     def detached(self) -> "Scored":
-        return Scored(**{k: v.detach() if isinstance(v, Tensor) else v for k, v in vars(self).items()})
+        return replace(self, **{k: v.detach() for k, v in vars(self).items() if getattr(v, "requires_grad", False)})
 
     def column(self, recorder: Recorder, first: int = 0, original: Any = None) -> TokenColumn:
         """The counted tokens as a table column, with the token view if that is on."""
@@ -40,10 +40,10 @@ class Scored:
         return TokenColumn(self.ids, self.mask, self.layout if self.layout.packed else None, known, first, original)
 
 
-def original(batch: Batch, name: str) -> DatasetColumn | None:
+def original(batch: Batch, name: str, part: slice | None = None) -> DatasetColumn | None:
     """The dataset's own text or chat, which reads better than its decoded template."""
     one_each = isinstance(batch.rows, range)
-    return DatasetColumn(batch.columns, name, batch.rows) if one_each and batch.columns.stored(name) else None
+    return DatasetColumn(batch.columns, name, batch.rows, part) if one_each and batch.columns.stored(name) else None
 
 
 def report_work(recorder: Recorder, attended: Tensor, new: bool = True) -> None:

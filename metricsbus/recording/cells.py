@@ -66,9 +66,12 @@ class DatasetColumn(Column):
     columns: Any
     name: str
     rows: Sequence[int]
+    #: Which of a chat's messages to show.
+    part: slice | None = None
 
     def read(self, places: Sequence[int]) -> list[Any]:
-        return [plain(value) for value in self.columns.values(self.name, [self.rows[place] for place in places])]
+        values = self.columns.values(self.name, [self.rows[place] for place in places])
+        return [plain(value if self.part is None else value[self.part]) for value in values]
 
 
 def read(column: Any, places: Sequence[int]) -> list[Any]:

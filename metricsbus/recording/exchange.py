@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def exchange(parcel: Parcel, ranks: Ranks, max_samples: int) -> list[Parcel]:
         parcels, *(x[offers["size"][:, 0] > 0] for x in (received, offers, wanted)), strict=True
     ):
         ends = [offer["size"][0], *np.cumsum(offer["bytes"][keep])]
-        sent.rows = [row for a, b in zip(ends, ends[1:], strict=False) if b > a for row in pickle.loads(data[a:b].data)]
+        sent.rows = [row for a, b in pairwise(ends) if b > a for row in pickle.loads(data[a:b].data)]
     return parcels
 
 

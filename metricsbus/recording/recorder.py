@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from metricsbus.notices import Notices
-from metricsbus.recording import keys, rows, samples, values
+from metricsbus.recording import keys, rows, values
 from metricsbus.recording.batch import Batch
 from metricsbus.recording.exchange import Parcel, Ranks, exchange
 from metricsbus.recording.loader import Follower
 from metricsbus.recording.logs import Logs, summarise
 from metricsbus.recording.render import Renderer
+from metricsbus.recording.samples import Chunk, final
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.window import SKETCHED, Window
 
@@ -112,7 +113,7 @@ class Recorder:
         table = Table.merge(parcel.tables[0] for parcel in parcels)
         logs = summarise(table, self._notices) if self._context is None else self._context.finish(table, self._notices)
         if kept := [row for parcel in parcels for row in parcel.rows]:
-            logs.samples = self._renderer.table(samples.final(kept, self._max_samples))
+            logs.samples = self._renderer.table(final(kept, self._max_samples))
         return logs
 
     def _tracking(self, loader: Iterable[T]) -> Iterator[T]:
@@ -142,7 +143,7 @@ class Recorder:
         finally:
             self._batch = outer
 
-    def _rows(self, batch: Batch, columns: Mapping[str, Any], scores: Tensor | None = None) -> samples.Chunk | None:
+    def _rows(self, batch: Batch, columns: Mapping[str, Any], scores: Tensor | None = None) -> Chunk | None:
         if not self._max_samples or not batch.real:
             return None
         chunk = self._window.samples.chunk(batch.ids, batch.real, columns)
@@ -211,7 +212,7 @@ class Recorder:
             slices = self._slices(reduction, key, numbers, batch, slice_by)
         flat = _owned(numbers)
         if self._probe is not None:
-            self._probe.reductions[key] = "mean" if reduction in SKETCHED else reduction
+            self._probe.reductions[key] = reduction
             unmasked = weights if batch is None else values.without_filler(numbers, weights, batch, batch.size)
             self._probe.add(key, flat, None if unmasked is None else _owned(unmasked))
         if batch is not None:
@@ -292,8 +293,9 @@ class _Idle(Recorder):
         return Logs()
 
 
+IDLE = _Idle()
 # Not a context variable: DataParallel's threads and async reward functions must see it too.
-_active: list[Recorder] = [_Idle()]
+_active: list[Recorder] = [IDLE]
 
 
 def current() -> Recorder:

@@ -53,7 +53,8 @@ class Renderer:
                 # Tokens would spell out what redaction took away.
                 if cell.scores and self.tokenizer is not None and self._redacted(decoded) == decoded:
                     views[name] = self._view(cell, decoded)
-                cell = self._without_end(decoded) if cell.original is None else cell.original
+                cell = decoded if cell.original is None else cell.original
+                cell = self._without_end(cell) if isinstance(cell, str) else cell
             if isinstance(cell, float) and not math.isfinite(cell):
                 cell = None
             elif not isinstance(cell, int | float | None):

@@ -114,9 +114,10 @@ class SampleBuffer:
         for chunk, place in self._kept:
             places.setdefault(chunk, []).append(place)
         read = (row for chunk, its in places.items() for row in chunk.cells(its))
+        candidates: list[Any] = self._candidates.tolist()
         return [
             (candidate, chunk.ids[place], row)
-            for candidate, (chunk, place), row in zip(self._candidates.tolist(), self._kept, read, strict=True)
+            for candidate, (chunk, place), row in zip(candidates, self._kept, read, strict=True)
         ]
 
     def _weed(self) -> None:
@@ -126,7 +127,7 @@ class SampleBuffer:
             rows = [(chunk, place) for chunk in chunks for place in range(chunk.real)]
             fresh = np.zeros(len(rows), dtype=CANDIDATE)
             fresh["size"] = np.repeat([chunk.unit_size for chunk in chunks], [chunk.real for chunk in chunks])
-            fresh["unit"] = np.array([chunk.ids[place] for chunk, place in rows]) // fresh["size"]
+            fresh["unit"] = np.array([chunk.ids[place] for chunk, place in rows]) // fresh["size"] * fresh["size"]
             draws = [
                 unit if chunk.draws is None else chunk.draws[place]
                 for (chunk, place), unit in zip(rows, fresh["unit"].tolist(), strict=True)

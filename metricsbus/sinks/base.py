@@ -29,7 +29,7 @@ class Entry:
 
 
 class Sink(Protocol):
-    """An output. Both methods run on the main process only, one call at a time, on a thread of the sink's own."""
+    """An output. Both methods run on the main process only, one call at a time, off the training thread."""
 
     def write(self, entry: Entry) -> None:
         """Take one log, after the Trainer's own reporters have had its scalars."""

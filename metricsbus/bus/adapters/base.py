@@ -1,0 +1,86 @@
+"""What every trainer gets, and what the exact adapters build on."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from metricsbus.bus.adapters.store import Store
+from metricsbus.measures.context import SettingError
+from metricsbus.recording.batch import Batch, count_rows
+from metricsbus.recording.columns import ColumnError
+from metricsbus.recording.recorder import Recorder
+from metricsbus.recording.window import Window
+
+
+class Adapter:
+    """Records nothing itself: the trainer's own values are re-weighted, and the loss core reports its own."""
+
+    #: Whether the adapter works TRL's keys out for itself, and so has to be checked against them.
+    exact: ClassVar[bool] = False
+    #: Whether a NaN among the trainer's values stands for a reward of None.
+    nan_is_none: ClassVar[bool] = False
+
+    def __init__(self, trainer: Any, recorder: Recorder, audit: bool, stock: type | None) -> None:
+        self.trainer, self.recorder, self.audit, self.stock = trainer, recorder, audit, stock
+        self.name = type(trainer).__name__
+        self.store = Store(trainer, stock)
+        #: Why the adapter has stopped.
+        self.failure: str | None = None
+        #: Whether an exchange has shown that it agrees with the trainer on all ranks. Changes only at an exchange.
+        self.confirmed = False
+        self.tolerance = 1e-3
+        #: Keys of ours that TRL has under another name, and those other names.
+        self.renamed: set[str] = set()
+        self.superseded: set[str] = set()
+        self._probe: Window | None = None
+
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        """Methods of the trainer to wrap. Each wrapper takes the method, then its arguments."""
+        return {"compute_loss": self._compute_loss} if self.stock is not None else {}
+
+    def counted(self, tokens: int, training: bool) -> None:
+        """Told the run's token count at each log."""
+
+    @contextmanager
+    def microbatch(self, probe: Window | None) -> Iterator[None]:
+        """With a probe, this microbatch's values will be compared with the trainer's."""
+        self._probe = probe
+        outer, self.recorder._probe = self.recorder._probe, None if self.exact else probe
+        try:
+            yield
+        finally:
+            self._probe, self.recorder._probe = None, outer
+
+    def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.recorder._in(self._cut(inputs)):
+            return compute(model, inputs, *args, **kwargs)
+
+    def _cut(self, inputs: Any) -> Batch | None:
+        """The batch in hand, unless the trainer has cut a rollout into microbatches of another size."""
+        batch = self.recorder._batch
+        size = count_rows(inputs) if isinstance(inputs, Mapping) and "advantages" in inputs else None
+        return batch if size is None or (batch is not None and batch.size == size) else self.recorder._fitted(size)
+
+    def _observe(self, report: Callable[..., None], *args: Any) -> None:
+        """Run ``report``. If the trainer is not as we know it, stop reporting, and let training go on."""
+        if self.failure is not None:
+            return
+        self.recorder._probe = self._probe
+        try:
+            with torch.no_grad():
+                report(*args)
+        except (ColumnError, SettingError):
+            raise
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+        finally:
+            self.recorder._probe = None
+
+    def _taken(self, tensor: Tensor) -> Tensor:
+        """One of the trainer's tensors without its graph. If it is coarse, so is the trainer's own mean of it."""
+        if tensor.element_size() < 4 and tensor.is_floating_point():
+            self.tolerance = 5e-2
+        return tensor.detach()

@@ -1,0 +1,165 @@
+"""Exact adapters for the trainers that learn from a fixed dataset: DPO, KTO, SFT and Reward."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.adapters.forward import outputs_for, per_token
+from metricsbus.layout import IGNORED_LABEL, SequenceLayout
+from metricsbus.measures import dpo, sequences
+from metricsbus.measures.tokens import Scored, original, report_work
+from metricsbus.recording.cells import TokenColumn
+
+#: The releases of TRL in which every gather of DPO's loss is known to serve only a metric.
+_METRIC_ONLY_GATHERS = ((1, 9), (1, 20))
+
+
+class _Listening(Adapter):
+    exact = True
+
+    def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(inputs) if isinstance(inputs, Mapping) else {}  # the trainer may pop fields
+        modules = (model, self.trainer.model, getattr(self.trainer, "ref_model", None))
+        with outputs_for(given.get("input_ids"), modules if self.failure is None else ()) as outputs, self._around():
+            result = compute(model, inputs, *args, **kwargs)
+        self._observe(self._report, given, outputs)
+        return result
+
+    def _around(self) -> Any:
+        return nullcontext()
+
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        raise NotImplementedError
+
+    def _completions(self, inputs: dict[str, Any], output: Any) -> tuple[Scored, TokenColumn]:
+        """A padded batch's completions and prompts."""
+        ids, attended, in_completion = inputs["input_ids"], inputs["attention_mask"], inputs["completion_mask"]
+        report_work(self.recorder, attended)
+        targets, mask = ids[:, 1:], in_completion[:, 1:] != 0
+        scored = Scored(SequenceLayout._by_row(mask), targets, mask, **per_token(output, targets, mask))
+        self._taken(scored.logprobs)
+        return scored, TokenColumn(ids, attended != in_completion)
+
+
+class DPO(_Listening):
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        trainer = self.trainer
+        scored, prompts = self._completions(inputs, outputs[0])
+        logps = self._summed(scored.logprobs, scored.mask)
+        if trainer.precompute_ref_logps:
+            ref_logps = torch.cat([inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]])
+        else:
+            scored.ref_logprobs = per_token(outputs[1], scored.ids, scored.mask, extras=False)["logprobs"]
+            ref_logps = self._summed(scored.ref_logprobs, scored.mask)
+        weights = dict(zip(trainer.loss_types, trainer.loss_weights, strict=True))
+        losses = None
+        if self.recorder._context.evaluating and self._loss_is_defined(weights):
+            lengths = inputs["completion_mask"].sum(1)
+            losses = dpo.pair_losses(weights, logps - ref_logps, lengths, trainer.beta, trainer.label_smoothing)
+        dpo.report_pairs(self.recorder, scored, logps, ref_logps, trainer.beta, prompts, losses, weights.get("sft", 0))
+
+    def _summed(self, logprobs: Tensor, mask: Tensor) -> Tensor:
+        if self.trainer.ld_alpha is None:
+            return logprobs.sum(1)
+        # LD-DPO discounts the tokens by which a completion outruns its partner.
+        shared = torch.minimum(*mask.sum(1).chunk(2)).repeat(2)
+        beyond = mask.cumsum(1) > shared[:, None]
+        return logprobs.masked_fill(beyond, 0).sum(1) + self.trainer.ld_alpha * logprobs.masked_fill(~beyond, 0).sum(1)
+
+    def _loss_is_defined(self, weights: dict[str, float]) -> bool:
+        trainer = self.trainer
+        plain = trainer.f_divergence_type == "reverse_kl" and not (trainer.use_weighting or trainer.aux_loss_enabled)
+        return plain and len(weights) == len(trainer.loss_types) and weights.keys() <= {*dpo.PAIR_LOSSES, "sft"}
+
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        methods = ("compute_loss", "_compute_loss", "log")
+        own = (getattr(getattr(self.trainer, name, None), "__func__", None) for name in methods)
+        self._unchanged = all(method is getattr(self.stock, name, ...) for name, method in zip(methods, own, strict=True))
+        return super().wrappers()
+
+    @cached_property
+    def _release_is_known(self) -> bool:
+        release = tuple(int(part) for part in version("trl").split(".")[:2])
+        return _METRIC_ONLY_GATHERS[0] <= release <= _METRIC_ONLY_GATHERS[1]
+
+    def _around(self) -> Any:
+        # Every term is the same on all ranks, which so skip the same gathers.
+        local = self.confirmed and self._probe is None and self._unchanged and not self.audit
+        return self._local_gathers() if local and self._release_is_known else nullcontext()
+
+    @contextmanager
+    def _local_gathers(self) -> Iterator[None]:
+        """The bus does the real reduction, so TRL's own gathers can stay on this rank."""
+        accelerator, loss_code = self.trainer.accelerator, self.trainer._compute_loss.__code__
+
+        def skipping(gather: Callable[..., Any]) -> Callable[..., Any]:
+            def local(value: Any, *args: Any, **kwargs: Any) -> Any:
+                # A hook or a model that gathers for itself gets the real thing.
+                return value if sys._getframe(1).f_code is loss_code else gather(value, *args, **kwargs)
+
+            return local
+
+        names, attributes = ("gather", "gather_for_metrics"), vars(accelerator)
+        before = {name: attributes[name] for name in names if name in attributes}
+        attributes.update({name: skipping(getattr(accelerator, name)) for name in names})
+        try:
+            yield
+        finally:
+            for name in names:
+                del attributes[name]
+            attributes.update(before)
+
+    def counted(self, tokens: int, training: bool) -> None:
+        if training and not self.audit:
+            self.trainer._total_train_tokens = tokens  # without its gathers, TRL counts this rank's only
+
+
+class KTO(_Listening):
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        scored, prompts = self._completions(inputs, outputs[0])
+        if self.trainer.precompute_ref_logps:
+            ref_logps = inputs["ref_logps"]
+        else:
+            scored.ref_logprobs = per_token(outputs[1], scored.ids, scored.mask, extras=False)["logprobs"]
+            ref_logps = scored.layout.sum(scored.ref_logprobs)
+        desirable = torch.as_tensor(inputs["label"], device=ref_logps.device).bool()
+        sequences.report_unpaired(self.recorder, scored, ref_logps, desirable, self.trainer.beta, prompts)
+
+
+class SFT(_Listening):
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        trainer, batch, ids = self.trainer, self.recorder._batch, inputs["input_ids"]
+        layout = batch.layout if batch is not None and batch.layout is not None else SequenceLayout.from_batch(inputs)
+        report_work(self.recorder, layout.mask)
+        targets = inputs["labels"][:, 1:]
+        mask = targets != IGNORED_LABEL
+        output = next((output for output in outputs if getattr(output, "log_probs", None) is not None), outputs[0])
+        fields = {name: pad(values, (1, 0)) for name, values in per_token(output, targets, mask).items()}
+        scored = Scored(layout, ids, pad(mask, (1, 0)) & layout.mask, **fields)
+        losses = -self._taken(scored.logprobs)
+        if trainer.args.loss_type == "dft":
+            losses = losses * scored.logprobs.exp()
+        plain = trainer.compute_loss_func is None and trainer.label_smoother is None and not trainer.aux_loss_enabled
+        prompts = TokenColumn(ids, layout.mask & ~scored.mask, layout if layout.packed else None)
+        sequences.report_supervised(self.recorder, scored, prompts, losses, plain and self.recorder._context.evaluating)
+
+
+class Reward(_Listening):
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        batch, ids, attended = self.recorder._batch, inputs["input_ids"], inputs["attention_mask"]
+        assert batch is not None and batch.paired, "the batch is not made of pairs"
+        report_work(self.recorder, attended)
+        texts: dict[str, Any] = {"prompt": original(batch, "prompt") or [""] * batch.size}
+        for first, side in ((0, "chosen"), (batch.size, "rejected")):
+            texts[side] = TokenColumn(ids, attended, first=first, original=original(batch, side))
+        scores = self._taken(outputs[0].logits).squeeze(-1).float()
+        centring = self.trainer.args.center_rewards_coefficient or 0.0
+        sequences.report_scores(self.recorder, scores, inputs.get("margin", 0.0), centring, texts)
