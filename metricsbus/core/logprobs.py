@@ -1,16 +1,101 @@
-"""Per-token log-probs and entropy, a few thousand rows of logits at a time."""
+"""Per-token log-probs and entropy, one chunk of logits at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from metricsbus.core import models
+from metricsbus.layout import IGNORED_LABEL, SequenceLayout
+from metricsbus.measures.tokens import Scored
 
 #: The most logits that are in float32 at once: 64 MiB.
 CHUNK_ELEMENTS = 2**24
 
 #: Log-probs, entropy, mean logits, and whether the target was the first choice. Only the first has a gradient.
 Scores = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def token_logprobs(
+    model: nn.Module | Tensor,
+    batch: Mapping[str, Any],
+    *,
+    temperature: float = 1.0,
+    layout: SequenceLayout | None = None,
+) -> Scored:
+    """Score the tokens of a padded or packed batch under a causal language model, or under its logits.
+
+    The tokens that count are those of ``completion_mask``, or else those with a label, or else all; never the first
+    of a sequence. Every tensor of the result is ``[rows, time]``, describes the token at its own place, and is 0 on
+    the tokens that do not count. Given the model, logits are made for the counted tokens only, a chunk at a time.
+    """
+    if not isinstance(batch.get("input_ids"), Tensor) or batch["input_ids"].ndim != 2:
+        raise ValueError(f"the batch needs input_ids, a [rows, time] tensor; it has {list(batch)}.")
+    ids = batch["input_ids"]
+    layout = SequenceLayout.from_batch(batch) if layout is None else layout
+    counted = layout.positions > 0
+    if batch.get("completion_mask") is not None:
+        counted = counted & (batch["completion_mask"] != 0)
+    elif batch.get("labels") is not None:
+        counted = counted & (batch["labels"] != IGNORED_LABEL)
+
+    # Flat places: of every token, of those that count, and of the token before each of these.
+    tokens = layout.mask.flatten().nonzero().squeeze(1)
+    numbers = counted.flatten()[tokens].nonzero().squeeze(1)
+    places, sources = tokens[numbers], tokens[numbers - 1]
+    targets = ids.flatten()[places]
+    if isinstance(model, Tensor):
+        scores = _from_logits(model, ids, sources, targets, temperature)
+    elif layout.packed:
+        # Transformers only looks for packing where it has neither an attention mask nor a cache.
+        models.require_isolation(model, ids.device)
+        row = {"input_ids": ids.flatten()[None, tokens], "position_ids": layout.positions.flatten()[None, tokens]}
+        scores = _from_model(model, row, numbers - 1, targets, temperature)
+    else:
+        rows = {"input_ids": ids, "attention_mask": layout.mask.long()}
+        if (layout.mask[:, 1:] & ~layout.mask[:, :-1]).any():  # padding on the left would shift the positions
+            rows["position_ids"] = layout.positions
+        scores = _from_model(model, rows, sources, targets, temperature)
+    spread = (ids.new_zeros(ids.numel(), dtype=s.dtype).index_put((places,), s.to(ids.device)) for s in scores)
+    return Scored(layout, ids, counted, *(values.view_as(ids) for values in spread))
+
+
+def _from_logits(logits: Tensor, ids: Tensor, sources: Tensor, targets: Tensor, temperature: float) -> list[Tensor]:
+    if logits.shape[:-1] != ids.shape:
+        raise ValueError(f"expected logits of shape {[*ids.shape, 'vocab']}, unshifted; got {list(logits.shape)}.")
+    predicted = ids.new_zeros(ids.numel()).index_put((sources,), targets).view_as(ids).to(logits.device)
+    return [values.flatten()[sources] for values in score_targets(logits, predicted, temperature)]
+
+
+def _from_model(
+    model: nn.Module, inputs: dict[str, Tensor], sources: Tensor, targets: Tensor, temperature: float
+) -> list[Tensor]:
+    ids, head = inputs["input_ids"], models.output_head(model)
+    if head is None:
+        return _from_logits(model(**inputs, use_cache=False).logits, ids, sources, targets, temperature)
+    fused, project = models.returns_head_output(model, head, ids.device), head.forward
+    vocab = models.language_model(model).config.get_text_config().vocab_size
+
+    def narrow_head(states: Tensor) -> Tensor:
+        if states.shape[:2] != ids.shape:
+            raise ValueError(
+                f"the model turned {list(ids.shape)} tokens into {list(states.shape[:-1])} states. "
+                "Models that add tokens of their own, as prompt tuning does, are not supported."
+            )
+        states = states.flatten(0, 1)[sources.to(states.device)]
+        if not fused:
+            return project(states[None])
+        scores = in_chunks(project, states, targets, vocab, temperature)
+        return torch.stack([values.float() for values in scores], -1)[None]
+
+    with models.replaced(head, narrow_head):
+        output = model(**inputs, use_cache=False).logits.squeeze(0)
+    if not fused:
+        return list(score_targets(output, targets, temperature))
+    entropy, means, top1 = output[:, 1:].detach().unbind(1)
+    return [output[:, 0], entropy, means, top1 != 0]
 
 
 def score_targets(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Scores:
@@ -30,7 +115,8 @@ def in_chunks(
     chunks = list(_chunks(states, targets, step))
 
     def score(rows: Tensor, wanted: Tensor) -> Scores:
-        return _score(head(rows), wanted, temperature)
+        logits = head(rows)
+        return _score(logits, wanted.to(logits.device), temperature)
 
     if torch.is_grad_enabled() and len(chunks) > 1:
         parts = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
