@@ -38,9 +38,11 @@ def read_curves(folder: Path) -> dict[str, Any]:
 def _place(split: str, key: str, found: dict[tuple[str, str], Any]) -> dict[str, Any]:
     """Slices of a key share a chart, and an audit value joins the chart of the value that it audits."""
     if part := SLICE.fullmatch(key):
-        return {"split": split, "chart": f"{part['key']} by {part['column']}: {split}", "slice": part["value"]}
+        chart = f"{part['key']} by {part['column']}: {split}"
+        return {"split": split, "key": part["key"], "chart": chart, "slice": part["value"]}
     stock = key.startswith("stock/") and (split, key.removeprefix("stock/")) in found
-    return {"split": split, "chart": key.removeprefix("stock/") if stock else key, "stock": stock}
+    key = key.removeprefix("stock/") if stock else key
+    return {"split": split, "key": key, "chart": key, "stock": stock}
 
 
 def _values(points: list[Point], errors: dict[int, Point] | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tables, histograms and a chart layout, in the run of the Trainer's ``TensorBoardCallback``."""
 
+import html
 import os
 import re
 import time
@@ -10,7 +11,10 @@ from typing import Any
 
 from metricsbus.sinks.base import Entry
 from metricsbus.sinks.names import BOOKKEEPING, SLICE, prefix, tag, unprefixed
-from metricsbus.sinks.tables import Rows, columns, escaped, visible
+from metricsbus.sinks.tables import Rows, columns, shown, visible
+
+# Up to 72 characters, ending at a space where there is one.
+_SCREEN_LINE = re.compile(r".{1,72}$|.{1,71} |.{72}")
 
 
 class TensorBoardSink:
@@ -98,5 +102,7 @@ def _table(rows: Rows) -> str:
 
 
 def _literal(cell: Any) -> str:
-    # Markdown turns tabs into spaces even here.
-    return escaped(cell).replace("\n", "<br>").replace("\t", "&#9;")
+    # TensorBoard never wraps a <pre> and strips styles, so long lines are folded here. Only <br> is a typed newline.
+    lines = ("&#10;".join(map(html.escape, _SCREEN_LINE.findall(line))) for line in shown(cell).split("\n"))
+    # Markdown turns tabs into spaces even in raw HTML.
+    return "<br>".join(lines).replace("\t", "&#9;")

@@ -7,7 +7,7 @@ from typing import Any
 from metricsbus.sinks.tables import Rows, columns, escaped
 
 #: Rows are added until the page holds this many tokens, which bounds the cost of a log.
-MAX_TOKENS = 8_192
+MAX_TOKENS = 4_096
 
 _RED, _BLUE, _AMBER = "220 60 50", "40 110 220", "235 150 20"
 _STRENGTHS = (0, 0.12, 0.26, 0.42, 0.6)

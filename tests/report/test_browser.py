@@ -181,3 +181,19 @@ def test_thinning_is_stated_on_the_page(report, tmp_path, monkeypatch):
     page.get_by_label("Smoothing").fill("0.9")
     raw, smooth = plot(page, "kl").evaluate("plot => plot.data.map(trace => trace.y.at(-1))")
     assert raw == 1 and 0.4 < smooth < 0.7
+
+
+def test_a_double_click_resets_the_zoom_and_stays_on_the_curves(report, tmp_path):
+    page = report(small(tmp_path))
+    node, (x, y) = plot(page, "reward"), point_at(page, "reward", 0)
+    page.mouse.move(x - 10, y)
+    page.mouse.down()
+    page.mouse.move(x + 100, y, steps=5)
+    page.mouse.up()
+    page.wait_for_function("plot => plot.layout.xaxis.range[1] < 2", arg=node.element_handle())
+    page.wait_for_timeout(600)
+    page.mouse.move(*point_at(page, "reward", 0))
+    page.mouse.dblclick(*point_at(page, "reward", 0))
+    page.wait_for_function("plot => plot.layout.xaxis.range[1] > 2", arg=node.element_handle())
+    page.wait_for_timeout(600)
+    assert page.locator("#curves").is_visible()

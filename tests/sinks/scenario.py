@@ -17,6 +17,7 @@ STEPS = 150
 HISTOGRAM = {"edges": [-1.0, 0.0, 0.5, 4.0], "counts": [2, 0, 5]}
 ALERT = {"name": "kl_spike", "message": "KL rose to 9 at step 3; lower the learning rate."}
 LONG_SPLIT = "eval_" + "openai/gsm8k " * 12
+LONG_LINES = "1 < 2 & so on,  " * 40 + "\n" + "&" * 200
 MIXED = [{"prompt": "p", "answer": 1, "ok": True}, {"prompt": "p", "answer": "x", "n": 2}, {"answer": None, "n": 0.5}]
 
 
@@ -76,6 +77,7 @@ def play(folder):
     send("test", samples=rows("test", STEPS))
     trainer.log({"reward/by_source/x": 1.0, "reward/by_source/y": 2.0, "stock/loss": 3.0, "aux_loss": 4.0})
     send(LONG_SPLIT, samples=rows("long", STEPS))
+    send("wide", samples=[{"prompt": LONG_LINES}])
     for sink in sinks:
         sink.close()
     wandb.finish()

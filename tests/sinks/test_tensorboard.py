@@ -2,7 +2,7 @@ import pytest
 
 from metricsbus.sinks.base import Entry
 from metricsbus.sinks.choose import from_trainer
-from tests.sinks.scenario import HISTOGRAM, STEPS, trainer_for
+from tests.sinks.scenario import HISTOGRAM, LONG_LINES, STEPS, trainer_for
 from tests.support.ranks import run_ranks
 from tests.support.readback import AWKWARD_SHOWN, Markup, chromium, tensorboard
 
@@ -44,6 +44,12 @@ def test_awkward_text_is_as_typed_in_its_own_cell(board, tables):
     assert rows == [{"prompt": text, "completion": text + "!", "row": str(i)} for i, text in enumerate(AWKWARD_SHOWN)]
     ((_, html),) = board.text()["samples/eval_a"]
     assert {tag for tag, _ in Markup(html).tags} == {"table", "thead", "tbody", "tr", "th", "td", "pre", "br"}
+
+
+def test_long_lines_are_folded_and_lose_nothing(board, tables):
+    assert tables["samples/wide"] == [(STEPS, [{"prompt": LONG_LINES}])]
+    ((_, html),) = board.text()["samples/wide"]
+    assert max(map(len, Markup(html[html.index("<pre>") :].partition("</pre>")[0]).text.split("\n"))) == 72
 
 
 def test_mixed_and_missing_cells(tables):

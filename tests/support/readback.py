@@ -1,6 +1,7 @@
 """Reads a run back as its users would: from an offline W&B run, a running TensorBoard server, or a browser."""
 
 import json
+import os
 import shutil
 import struct
 import subprocess
@@ -23,7 +24,7 @@ AWKWARD = [
     "`tick` and\n```python\nfenced\n```",
     "\nleading newline\n\n    indented\tand tabbed\n",
     "</pre></td></tr></table> &amp; &lt;",
-    "<script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">",
+    "<script>document.title = 'ran'</script>\n<img src=x onerror=\"document.title = 'ran'\">",
     "![](x) [link](x) **bold** _it_ [red]tag[/red] :smile:",
     "=1+1 {{data}} %{y} $x^2$ \\n",
     "lone \ud800 surrogate, whole \U0001f600, 漢字",
@@ -31,6 +32,18 @@ AWKWARD = [
 ]
 #: The same as it should appear: only what cannot be shown is spelled out.
 AWKWARD_SHOWN = [*AWKWARD[:-2], "lone \\ud800 surrogate, whole \U0001f600, 漢字", "\\x1b[31mred\\x1b[0m\\x00\\r"]
+
+
+@contextmanager
+def offline_wandb(folder):
+    """In a process of the test's own: keeps W&B's files in `folder`, and finishes the run so that it can be read."""
+    import wandb
+
+    os.environ.update(WANDB_MODE="offline", WANDB_DIR=str(folder), WANDB_DATA_DIR=str(folder))
+    try:
+        yield
+    finally:
+        wandb.finish()
 
 
 class WandbRun:
@@ -195,7 +208,9 @@ class Markup(HTMLParser):
             self._cells[-1].append("")
             self._open = True
         elif tag == "br":
-            self.handle_data("\n")
+            self.text += "\n"
+            if self._open:
+                self._cells[-1][-1] += "\n"
 
     def handle_endtag(self, tag):
         self._open &= tag not in ("td", "th")
@@ -203,7 +218,7 @@ class Markup(HTMLParser):
     def handle_data(self, data):
         self.text += data
         if self._open:
-            self._cells[-1][-1] += data
+            self._cells[-1][-1] += data.replace("\n", "")  # in a cell, a bare newline only folds a long line
 
     def rows(self):
         return [dict(zip(self._cells[0], cells, strict=True)) for cells in self._cells[1:]]

@@ -6,6 +6,9 @@ const HEADLINES = [
   "reward", "rewards/accuracies", "rewards/margins", "pass_at_1", "loss", "kl", "rewards/chosen", "rewards/rejected",
   "entropy", "completions/mean_length",
 ];
+// The order of the sections. Those of a user's own keys stand at the "*".
+const FAMILIES = ["nonfinite", "overview", "rewards", "groups", "margin", "pairs", "*", "other", "clip_ratio", "throughput"];
+const family = (key) => (HEADLINES.includes(key) ? "overview" : key.includes("/") ? key.split("/")[0] : "other");
 const cycle = (items, index) => items[index % items.length];
 const forPlotly = (text) => visible(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 
@@ -16,7 +19,7 @@ class Curves {
     const values = unique(runs.flatMap((run) => run.series.flatMap((series) => series.slice ?? []))).sort();
     const charts = new Map();
     runs.forEach((run, index) => {
-      for (const series of run.series) {
+      for (const series of [...run.series].sort((a, b) => splits.indexOf(a.split) - splits.indexOf(b.split))) {
         const sliced = series.slice !== undefined;
         const split = splits.indexOf(series.split);
         const parts = [runs.length > 1 && run.name, sliced ? series.slice : series.split, series.stock && "stock"];
@@ -37,13 +40,15 @@ class Curves {
   }
 
   arrange(charts) {
-    const rank = (title) => (HEADLINES.includes(title) ? HEADLINES.indexOf(title) : HEADLINES.length);
+    const rank = (title) => {
+      const [{ key }] = charts.get(title);
+      return FAMILIES.indexOf(FAMILIES.includes(family(key)) ? family(key) : "*") * 100 + HEADLINES.indexOf(key);
+    };
     const titles = [...charts.keys()].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true }));
     const grids = new Map();
     for (const title of titles) {
       const lines = charts.get(title);
-      const family = title.includes("/") ? title.split("/")[0] : "other";
-      const [tab, group] = lines[0].sliced ? ["slices", lines[0].split] : ["curves", HEADLINES.includes(title) ? "overview" : family];
+      const [tab, group] = [lines[0].sliced ? "slices" : "curves", family(lines[0].key)];
       if (!grids.has(`${tab}/${group}`)) {
         grids.set(`${tab}/${group}`, element("div", { className: "grid" }));
         byId(tab).append(element("div", { className: "group" }, element("h2", {}, group), grids.get(`${tab}/${group}`)));
@@ -65,7 +70,7 @@ class Curves {
       const stroke = element("i");
       Object.assign(stroke.style, { borderTopColor: line.colour, borderTopStyle: { solid: "solid", dot: "dotted" }[line.dash] ?? "dashed" });
       line.button = element("button", { title: `At step ${line.x.at(-1)}. Click to hide or show.` },
-        stroke, line.name, element("b", {}, number(line.y.at(-1))), element("span", {}, count));
+        stroke, element("span", {}, line.name), element("b", {}, number(line.y.at(-1))), element("span", {}, count));
       line.button.onclick = () => {
         line.button.setAttribute("aria-pressed", (line.shown = !line.shown));
         this.draw(card);

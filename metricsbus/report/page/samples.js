@@ -131,7 +131,7 @@ class Samples {
   row(row, views) {
     const node = element("tr", {}, ...this.columns.map(([name, numeric]) => {
       const cell = row.cells.get(name) ?? "";
-      const text = typeof cell === "number" ? number(cell, 5) : String(cell);
+      const text = typeof cell === "number" && !Number.isInteger(cell) ? number(cell, 5) : String(cell);
       if (numeric) return element("td", { className: "number", title: String(cell) }, text);
       const view = byId("score").value && views && Object.hasOwn(views, name) ? views[name] : null;
       const className = TEXTS.includes(name) || text.length > 40 ? "long" : "";
