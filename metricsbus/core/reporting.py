@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ def reporter() -> Recorder | None:
 
 def kept(scored: Scored) -> Scored:
     """A copy without a graph, since the caller may change its tensors before they are read."""
-    return Scored(**{k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in vars(scored).items()})
+    copies: dict[str, Any] = {k: v.detach().clone() for k, v in vars(scored).items() if isinstance(v, Tensor)}
+    return Scored(scored.layout, **copies)
 
 
 def examples(size: int) -> Batch | None:

@@ -1,0 +1,160 @@
+"""What the three trainers share: a policy and its reference, and a loss that is normalised over the whole step."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import DistributedType
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
+from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
+
+from metricsbus.core import models, token_logprobs
+from metricsbus.measures.tokens import Scored
+
+_SHARDED = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
+
+
+def refuse(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is not implemented by the bundled trainer; use TRL's trainer for it.")
+
+
+class CoreTrainer(Trainer):
+    """``compute_loss`` gives a microbatch's share of its step, from the counts that ``get_batch_samples`` makes."""
+
+    loss_is_scaled_for_ga = True
+    _config: ClassVar[Any]
+
+    def __init__(
+        self, model: Any, ref_model: Any, args: Any, tokenizer: Any, peft_config: Any, *, reference: bool, **rest: Any
+    ) -> None:
+        loading = args.accelerator_config
+        if loading.dispatch_batches or loading.split_batches or not loading.even_batches:
+            raise ValueError("dispatch_batches, split_batches and even_batches=False are not implemented.")
+        loading.dispatch_batches = False  # a pack or a list of rows cannot be cut up between ranks
+        if ref_model is model:
+            raise ValueError("ref_model is the model itself; leave it out to have a frozen copy made.")
+        if args.model_init_kwargs and not isinstance(model, str):
+            raise ValueError("model_init_kwargs is for a model given by name, and this one is already built.")
+        set_seed(args.seed)
+        model = self._loaded(model, args)
+        text_config = model.config.get_text_config()
+        if getattr(text_config, "router_aux_loss_coef", 0) and getattr(args, "router_aux_loss_coef", 0) is None:
+            raise ValueError("this model's router loss is not implemented; set router_aux_loss_coef=0 to do without.")
+        if peft_config is not None:
+            if hasattr(model, "peft_config"):
+                raise ValueError("peft_config was given for a model that has an adapter already.")
+            from peft import get_peft_model
+
+            model = get_peft_model(model, peft_config)
+        if args.disable_dropout:
+            disable_dropout_in_model(model)
+        adapted = hasattr(model, "peft_config")
+        if reference and ref_model is None and not adapted:
+            ref_model = copy.deepcopy(model)
+        super().__init__(model=model, args=args, processing_class=tokenizer, **rest)
+        if self.accelerator.distributed_type in _SHARDED or self.args.n_gpu > 1 or self.get_tp_size() > 1:
+            raise ValueError("the bundled trainers implement one device or DDP, with one process for each device.")
+        # With no model prepared yet, evaluate() would mark the policy as prepared, and train() then go without DDP.
+        self.accelerator.prepare_model(torch.nn.Identity(), evaluation_mode=True)
+
+        self.ref_model = None if ref_model is None else self._loaded(ref_model, args).eval().requires_grad_(False)
+        if self.ref_model is not None and self.place_model_on_device:
+            self._move_model_to_device(self.ref_model, args.device)
+        # An adapted model is its own reference, with the trainable weights as they are now.
+        trained = [p for p in self.model.parameters() if p.requires_grad] if reference and ref_model is None else []
+        self._initial = [(parameter, parameter.detach().clone()) for parameter in trained]
+        for packed in (self.model, self.ref_model) if args.padding_free else ():
+            if packed is not None:
+                models.require_isolation(packed, packed.device)
+
+    @classmethod
+    def _settings(cls, model: Any, args: Any, tokenizer: Any) -> tuple[Any, Any]:
+        """The config and the tokenizer, made if they were not given."""
+        name = model if isinstance(model, str) else model.config.name_or_path
+        if args is None:
+            args = cls._config(f"{name.rstrip('/').rpartition('/')[2]}-{cls._config.__name__.removesuffix('Config')}")
+        if not issubclass(kind := type(args), cls._config):
+            raise TypeError(
+                f"args must be a metricsbus.trainers.{cls._config.__name__}, got {kind.__module__}.{kind.__name__}."
+            )
+        if tokenizer is None and not name:
+            raise ValueError("the model has no name to load a tokenizer by; pass processing_class.")
+        if tokenizer is None:
+            revision = (args.model_init_kwargs or {}).get("revision")
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=args.trust_remote_code)
+        if not isinstance(tokenizer, PreTrainedTokenizerBase) or tokenizer.eos_token is None:
+            raise TypeError(f"processing_class must be a tokenizer with an end token, got {type(tokenizer).__name__}.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        return args, tokenizer
+
+    @staticmethod
+    def _loaded(model: Any, args: Any) -> Any:
+        options = {"trust_remote_code": args.trust_remote_code, "device_map": None, "dtype": "float32"}
+        return (
+            create_model_from_path(model, **options | (args.model_init_kwargs or {}))
+            if isinstance(model, str)
+            else model
+        )
+
+    @staticmethod
+    def _pad_multiple(args: Any) -> int | None:
+        multiple = getattr(args, "pad_to_multiple_of", None)
+        return None if multiple == "auto" else multiple
+
+    def _scores(self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Scored:
+        with self.accelerator.autocast():
+            return token_logprobs(model, batch, temperature=temperature)
+
+    def _reference_scores(self, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Scored:
+        model = self.model if self.ref_model is None else self.ref_model
+        with models.evaluating(model), _holding(self._initial):
+            return self._scores(model, batch, temperature)
+
+    def _fetch(self, iterator: Iterator[Any], count: int, rows_in: Any) -> tuple[list[Any], list[Tensor]]:
+        """A step's microbatches, and for each which rows are real. The rest only fill the loader's last batch."""
+        batches, masks, state = [], [], self.accelerator.gradient_state
+        for _, batch in zip(range(count), iterator, strict=False):
+            rows = rows_in(batch)
+            last = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
+            batches.append(batch)
+            masks.append(torch.arange(rows) < (state.remainder - self.args.process_index * rows if last else rows))
+        return batches, masks
+
+    def _per_rank(self, *counts: Any) -> Tensor:
+        """Each count over all ranks, divided by their number, since DDP averages the ranks' gradients."""
+        mine = torch.tensor([int(count) for count in counts], device=self.args.device)
+        return self.accelerator.reduce(mine, "sum") / self.args.world_size
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        # On several ranks, the loader that skips batches no longer tells its sampler the epoch.
+        dataloader.set_epoch(int(self.state.epoch))
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Tensor, None, None]:
+        with torch.no_grad(), self.compute_loss_context_manager():
+            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+
+
+@contextmanager
+def _holding(values: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Give parameters other values for a while. Nothing is copied."""
+    own = [(parameter, parameter.data) for parameter, _ in values]
+
+    def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        for parameter, data in pairs:
+            parameter.data = data.to(parameter)
+        torch.clear_autocast_cache()  # it knows a weight by identity
+
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(own)
