@@ -30,7 +30,7 @@ def skewed_pairs():
         return "".join(f" {word}" for word in rng.choices(WORDS, k=rng.randint(shortest, longest)))
 
     rows = [
-        {"prompt": text(8, 12), "chosen": text(8, 18) if row % PAIRS_A_STEP else text(66, 72), "rejected": text(8, 18)}
+        {"prompt": text(6, 8), "chosen": text(6, 11) if row % PAIRS_A_STEP else text(48, 52), "rejected": text(6, 11)}
         for row in range(PAIRS_A_STEP * STEPS)
     ]
     return Dataset.from_list(rows)

@@ -1,6 +1,7 @@
 """Whole runs: learning, evaluation, adapters, resuming, workers."""
 
 import json
+import random
 import warnings
 
 import pytest
@@ -190,8 +191,8 @@ def test_models_and_tokenizers_load_by_name(tmp_path):
     assert first["eval_rewards/judge/mean"] == pytest.approx(second["eval_reward"])
 
 
-# Each spawned worker imports the libraries anew.
-@pytest.mark.parametrize("kind", ["DPO", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])])
+@pytest.mark.slow  # each spawned worker imports the libraries anew
+@pytest.mark.parametrize("kind", KINDS)
 def test_spawned_workers_give_the_same_numbers_as_none(kind, tmp_path):
     ends = []
     for workers in ({}, {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "spawn"}):
@@ -201,3 +202,17 @@ def test_spawned_workers_give_the_same_numbers_as_none(kind, tmp_path):
         ends.append((weights(trainer.model), logged(trainer, SCORE[kind]), logged(trainer, "entropy/by_source/x")))
     assert ends[0][2]
     assert_close(*ends, 0)
+
+
+def with_a_draw(columns):
+    return columns | {"draw": [random.random()] * len(columns["prompt"])}
+
+
+def first_draws(folder):
+    options = {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "fork"}
+    trainer = build("GRPO", folder, options, train_dataset=tiny.prompts(4).with_transform(with_a_draw))
+    return [rows[0]["draw"] for rows in trainer.get_train_dataloader()]
+
+
+def test_each_worker_of_each_rank_has_its_own_random_stream(tmp_path):
+    assert len({draw for draws in run_ranks(2, first_draws, tmp_path) for draw in draws}) == 4
