@@ -178,11 +178,11 @@ def _listed(offsets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     if bounds[-1] > mask.numel():
         raise ValueError(f"cu_seq_lens_q ends at {bounds[-1]}, but input_ids has only {mask.numel()} tokens.")
     place = torch.arange(mask.numel(), device=mask.device).view_as(mask)
-    if not set(range(0, bounds[-1], time)) <= set(bounds):
+    if bounds[-1] < mask.numel() and bounds[-1] == int(mask.sum()):
         # Flash attention counts the tokens that are left once the padding is taken out.
-        if bounds[-1] != int(mask.sum()) or bool(mask.all()):
-            raise ValueError(f"cu_seq_lens_q {bounds} has a sequence that crosses a row of input_ids ({time} wide).")
         place = mask.flatten().cumsum(0).view_as(mask) - 1
+    elif not set(range(0, bounds[-1], time)) <= set(bounds):
+        raise ValueError(f"cu_seq_lens_q {bounds} has a sequence that crosses a row of input_ids ({time} wide).")
     return torch.bucketize(place, offsets, right=True), mask & (place < bounds[-1])
 
 

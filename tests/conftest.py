@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
 # Set before any library is imported; the ranks inherit them.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",

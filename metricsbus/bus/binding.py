@@ -69,7 +69,8 @@ class Binding:
         self.session, self.trainer = session, session.trainer
         self._scheduled = False
         self._log_due = False
-        self._given: dict[str, Any] | None = None
+        #: The keys that a TRL trainer's ``log`` is about to set, and what they held before.
+        self._overwritten: dict[str, Any] = {}
         self._epoch: tuple[Any, Iterator[Any]] | None = None
 
     @contextmanager
@@ -102,7 +103,9 @@ class Binding:
 
     def train(self, train: Wrapper, *args: Any, **kwargs: Any) -> Any:
         checkpoint = _argument(train, "resume_from_checkpoint", args, kwargs)
-        self.session.checkpoint = get_last_checkpoint(self.trainer.args.output_dir) if checkpoint is True else checkpoint
+        self.session.checkpoint = (
+            get_last_checkpoint(self.trainer.args.output_dir) if checkpoint is True else checkpoint
+        )
         return train(*args, **kwargs)
 
     def evaluate(self, evaluate: Wrapper, *args: Any, **kwargs: Any) -> Any:
@@ -123,20 +126,19 @@ class Binding:
         if due or ("train_runtime" in logs and "total_flos" in logs):
             logs.update(self.session.end_train_window(summary=not due))
         self.session.harvest()
-        self._given = dict(logs)
+        self._overwritten = {key: logs.get(key) for key in self.session.adapter.store.keys_added_by_log()}
         try:
             return log(logs, *args, **kwargs)
         finally:
-            self._given = None
+            self._overwritten = {}
 
     def log(self, log: Wrapper, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """``Trainer.log`` itself: after TRL has put its own values in, and before anybody has read them."""
-        for key in self.session.adapter.store.keys_added_by_log() if self._given is not None else ():
-            assert self._given is not None
-            if key in self._given:
-                logs[key] = self._given[key]
-            else:
+        for key, value in self._overwritten.items():
+            if value is None:
                 logs.pop(key, None)
+            else:
+                logs[key] = value
         entry = self.session.write(logs)
         try:
             return log(logs, *args, **kwargs)

@@ -58,6 +58,7 @@ class Session:
         self._fetched: deque[tuple[Any, Batch | None]] = deque()
         self._pool: tuple[str, set[str], list[Table]] | None = None
         self._result: Result | None = None
+        self._theirs: dict[str, float] = {}
         self._reset()
 
     def _reset(self) -> None:
@@ -150,7 +151,7 @@ class Session:
 
     def _microbatch(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         phase, batch, started = self._phase, self.recorder._batch, time.perf_counter()
-        checked, phase.check_next = phase.check_next, False
+        checked, phase.check_next, self._theirs = phase.check_next, False, {}
         if batch is not None and self.settings.slice_by is not None:
             batch.labels(self.settings.slice_by)  # an unknown column is an error even if nothing is sliced
         with self.adapter.microbatch(phase.probe if checked else None):
@@ -160,14 +161,16 @@ class Session:
         if isinstance(loss, torch.Tensor):
             # Filler trains, so its loss is watched in training; in evaluation it has no weight.
             self.recorder._record("mean", STEP_LOSS, loss if loss.ndim == 0 else loss.mean(), per_example=evaluating)
-        theirs = self.harvest(1 if batch is None else batch.real)
+        self.harvest()
         if checked:
-            phase.claims = self.trust.claims(theirs, loss if evaluating else None)
+            phase.claims = self.trust.claims(self._theirs, loss if evaluating else None)
         phase.seconds += time.perf_counter() - started
         return result
 
-    def harvest(self, weight: int = 1) -> dict[str, float]:
-        return self.trust.note(self.adapter.store.drain(), weight, self._phase.window)
+    def harvest(self) -> None:
+        """Take the values that the trainer has worked out for itself since the last call."""
+        weight = 1 if self.recorder._batch is None else self.recorder._batch.real
+        self._theirs |= self.trust.note(self.adapter.store.drain(), weight, self._phase.window)
 
     def _gather(self, phase: Phase, **notes: Any) -> list[Any]:
         self.harvest()

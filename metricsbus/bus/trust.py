@@ -54,7 +54,7 @@ class Trust:
         """What the trainer made of the compared microbatch."""
         state = self._adapter.trainer.accelerator.gradient_state
         cut = state.remainder if state.end_of_dataloader else 0
-        return {"values": theirs, "loss": loss, "cut": cut, "tolerance": self._adapter.tolerance}
+        return {"values": dict(theirs), "loss": loss, "cut": cut, "tolerance": self._adapter.tolerance}
 
     def review(self, parcels: Sequence[Parcel], context: Context) -> None:
         adapter = self._adapter

@@ -131,17 +131,17 @@ def report_update(recorder: Recorder, objective: Objective, scored: Scored, term
     layout, mask = scored.layout, scored.mask
     batch = recorder._fitted(len(layout)).laid_out(layout)
 
-    def record(reduction: str, key: str, values: Tensor, within: Tensor = mask) -> None:
-        recorder._own(reduction, key, values.detach(), None if values.ndim == 1 else within)
+    def record(reduction: str, key: str, values: Tensor, within: Tensor = mask, sliced: bool = False) -> None:
+        recorder._own(reduction, key, values.detach(), None if values.ndim == 1 else within, sliced)
 
     with recorder._in(batch):
         if scored.entropy is not None:
-            record("mean", "entropy", scored.entropy)
+            record("mean", "entropy", scored.entropy, sliced=True)
         if terms.kl is not None:
-            record("mean", "kl", terms.kl)
+            record("mean", "kl", terms.kl, sliced=True)
         if exact_loss:
             by_sequence = terms.loss if terms.loss.ndim == 1 else sequence_losses(objective, scored, terms.loss)
-            record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence)
+            record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence, sliced=True)
 
         ratio, gain = terms.ratio, terms.advantages
         if ratio.ndim != gain.ndim:

@@ -23,6 +23,9 @@ __all__ = ["Recorder", "current"]
 T = TypeVar("T")
 SliceBy = str | Mapping[str, Sequence[Any]] | None
 
+#: As ``slice_by``: not even by the recorder's own column.
+_WHOLE: SliceBy = {}
+
 _backward_pass = torch._C._current_graph_task_id
 
 
@@ -153,11 +156,14 @@ class Recorder:
             chunk.scores = scores
         return chunk
 
-    def _own(self, reduction: str, key: str, numbers: Tensor, weights: Tensor | None = None) -> None:
+    def _own(
+        self, reduction: str, key: str, numbers: Tensor, weights: Tensor | None = None, sliced: bool = True
+    ) -> None:
         """For the measures, whose tensors are detached, never changed, alike in shape, and masked where padded."""
         batch, window = self._batch, self._window
         if batch is None or batch.plain is None or not (self._slice_by is self._probe is None):
-            return self._record(reduction, key, numbers, None, weights)
+            sliced = sliced and reduction in ("mean", "std")  # a slice of every extreme is too much to read
+            return self._record(reduction, key, numbers, None, weights, slice_by=None if sliced else _WHOLE)
         if window.reductions.get(key) != reduction:
             window.declare(key, reduction)
         if numbers.ndim > 1:
@@ -208,7 +214,7 @@ class Recorder:
         elif batch is not None and not values.check_shape(key, numbers, batch):
             batch = None
         slices = None
-        if slice_by is not None or (self._slice_by is not None and batch is not None):
+        if slice_by is not _WHOLE and (slice_by is not None or (self._slice_by is not None and batch is not None)):
             slices = self._slices(reduction, key, numbers, batch, slice_by)
         flat = _owned(numbers)
         if self._probe is not None:
@@ -227,7 +233,7 @@ class Recorder:
         return batch.real if averaged and not weighted else int(batch.real > 0)
 
     def _slices(self, reduction: str, key: str, numbers: Tensor, batch: Batch | None, slice_by: SliceBy) -> Any:
-        if slice_by is None and (reduction in SKETCHED or reduction == "stderr"):
+        if slice_by is None and reduction in SKETCHED:
             return None
         if reduction in SKETCHED or numbers.ndim == 0:
             raise ValueError(f"{key!r}: slice_by needs a value for each example, and does not go with histogram().")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @contextmanager
 def outputs_for(input_ids: Any, modules: Iterable[Any]) -> Iterator[list[Any]]:
-    """The outputs, in order, of the calls to ``modules`` that are given this very tensor.
+    """The outputs, in order, of the calls to ``modules`` that are given this very tensor, or with None, of all.
 
     A wrapper such as DDP and the model inside it count as one call. The hooks are there for the block only, so the
     model can be copied and saved at any other time, and inside compiled code they trace to nothing.
@@ -20,7 +20,7 @@ def outputs_for(input_ids: Any, modules: Iterable[Any]) -> Iterator[list[Any]]:
 
     def before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
-            open_calls.append(kwargs.get("input_ids", args[0] if args else None) is input_ids)
+            open_calls.append(input_ids is None or kwargs.get("input_ids", args[0] if args else None) is input_ids)
 
     def after(module: Any, args: tuple[Any, ...], output: Any) -> None:
         if not torch.compiler.is_compiling() and open_calls.pop() and not open_calls:
@@ -43,7 +43,9 @@ def per_token(output: Any, targets: Tensor, mask: Tensor, extras: bool = True) -
     if getattr(output, "log_probs", None) is not None:
         fused = {"logprobs": "log_probs", "entropy": "entropy", "mean_logits": "mean_logits", "top1": "is_top1"}
         found = {ours: getattr(output, theirs, None) for ours, theirs in fused.items() if extras or ours == "logprobs"}
-        return {name: x.detach() if x.shape[1] == width else x[:, -width:] for name, x in found.items() if x is not None}
+        return {
+            name: x.detach() if x.shape[1] == width else x[:, -width:] for name, x in found.items() if x is not None
+        }
 
     # Before its fused head, TRL works from logits. Its own helpers give the very values that its loss saw.
     from trl.trainer.utils import entropy_from_logits, selective_log_softmax

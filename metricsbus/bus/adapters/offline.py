@@ -24,11 +24,15 @@ _METRIC_ONLY_GATHERS = ((1, 9), (1, 20))
 
 class _Listening(Adapter):
     exact = True
+    #: The field whose very tensor the model is given, which tells those passes from any others.
+    _passed: str | None = "input_ids"
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # the trainer may pop fields
-        modules = (model, self.trainer.model, getattr(self.trainer, "ref_model", None))
-        with outputs_for(given.get("input_ids"), modules if self.failure is None else ()) as outputs, self._around():
+        # With no reference model, a PEFT model plays that part itself, called without its wrappers.
+        reference = getattr(self.trainer, "ref_model", model)
+        modules = (model, self.trainer.model if reference is None else reference)
+        with outputs_for(given.get(self._passed), modules if self.failure is None else ()) as outputs, self._around():
             result = compute(model, inputs, *args, **kwargs)
         self._observe(self._report, given, outputs)
         return result
@@ -82,7 +86,9 @@ class DPO(_Listening):
     def wrappers(self) -> dict[str, Callable[..., Any]]:
         methods = ("compute_loss", "_compute_loss", "log")
         own = (getattr(getattr(self.trainer, name, None), "__func__", None) for name in methods)
-        self._unchanged = all(method is getattr(self.stock, name, ...) for name, method in zip(methods, own, strict=True))
+        self._unchanged = all(
+            method is getattr(self.stock, name, ...) for name, method in zip(methods, own, strict=True)
+        )
         return super().wrappers()
 
     @cached_property
@@ -123,7 +129,10 @@ class DPO(_Listening):
 
 
 class KTO(_Listening):
+    _passed = None  # it copies its batch
+
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+        outputs = outputs[1::2] if self.trainer.calculate_KL else outputs  # each model's first pass is for the KL
         scored, prompts = self._completions(inputs, outputs[0])
         if self.trainer.precompute_ref_logps:
             ref_logps = inputs["ref_logps"]

@@ -133,7 +133,9 @@ class GRPO(_Rollouts):
         return generated[2]
 
     def _groups_decide(self) -> bool:
-        return self.trainer.scale_rewards != "batch" and self.trainer.multi_objective_aggregation == "sum_then_normalize"
+        return (
+            self.trainer.scale_rewards != "batch" and self.trainer.multi_objective_aggregation == "sum_then_normalize"
+        )
 
     def _terms(self, scored: Scored, inputs: dict[str, Any]) -> tuple[grpo.Objective, grpo.Terms, bool]:
         trainer, args = self.trainer, self.trainer.args

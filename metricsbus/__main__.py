@@ -1,0 +1,3 @@
+from metricsbus.cli import main
+
+raise SystemExit(main())

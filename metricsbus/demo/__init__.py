@@ -1,0 +1,1 @@
+"""``metricsbus demo``: stock TRL trainers on several ranks, with the one line added."""

@@ -1,0 +1,90 @@
+"""`python -m tests.benchmarks [NAME ...]`: each figure of docs/performance.md, beside its peer and its target."""
+
+import statistics
+import sys
+
+import tests.conftest  # noqa: F401
+from tests.benchmarks import padding_free, recording, report, trainers
+from tests.benchmarks.timing import alternate
+from tests.support.ranks import run_ranks
+
+
+def on(ranks, function, *args):
+    return run_ranks(ranks, function, *args, timeout=3600)[0]
+
+
+def show(work, detail, figure, at_most=None, at_least=None):
+    met = figure <= at_most if at_least is None else figure >= at_least
+    target = f"<= {at_most}" if at_least is None else f">= {at_least}"
+    print(f"{work:<46} {detail:<34} {figure:>8.3f}  {target:<8} {'met' if met else 'MISSED'}", flush=True)
+
+
+def recorder():
+    times = {name: 1e6 * value for name, value in on(2, recording.per_microbatch).items()}
+    for peer, target in (("gathered", 50), ("torchmetrics", 10)):
+        detail = f"{times['ours']:.0f} us against {times[peer]:.0f} us"
+        show(f"16 metrics, 2 ranks: speed over {peer}", detail, times[peer] / times["ours"], at_least=target)
+    recorded, logged = on(2, recording.counts)
+    show("collectives and reads while recording", "", recorded, 0)
+    show("collectives in a log of 200 keys and a table", "", logged, 2)
+
+
+def small(method, ranks, target):
+    times = on(ranks, trainers.small, method, 60 if method == "dpo" else 30, 11)
+    detail = f"{times['ours']:.2f} s against {times['peer']:.2f} s"
+    show(
+        f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, times["ours"] / times["peer"], target
+    )
+
+
+def smollm():
+    peaks = {True: [], False: []}
+
+    def run(watched):
+        taken, peak = on(1, trainers.smollm, watched)
+        peaks[watched].append(peak / 2**20)
+        return taken
+
+    times = alternate({watched: lambda watched=watched: run(watched) for watched in peaks}, 7)
+    ours, peer = (statistics.median(values) for values in peaks.values())
+    show(
+        "SmolLM2-135M DPO: time", f"{times[True]:.2f} s against {times[False]:.2f} s", times[True] / times[False], 1.01
+    )
+    show("SmolLM2-135M DPO: peak memory", f"{ours:.0f} MiB against {peer:.0f} MiB", ours / peer, 1.02)
+
+
+def packed():
+    found = on(1, padding_free.measure)
+    detail = f"{found['ours']:.2f}/s against {found['peer']:.2f}/s, {found['padding_share']:.0%} pad"
+    show("bundled padding-free DPO: pairs a second", detail, found["ratio"], at_least=1.5)
+
+
+def scale():
+    few, many = (1e3 * value for value in on(1, recording.merging).values())
+    show("merging 1,024 ranks: time over 128", f"{many:.1f} ms against {few:.1f} ms", many / few, 8)
+    show("merging 1,024 ranks: milliseconds", "", many, 100)
+    short, long = (on(1, recording.window_memory, count) / 2**10 for count in (10_000, 100_000))
+    show("100,000 microbatches: memory over 10,000", f"{long:.0f} KiB against {short:.0f} KiB", long / short, 1.05)
+
+
+def opening():
+    found = report.measure()
+    show("a report of 10,000 steps: seconds to open", "", found["open_seconds"], 3)
+    print(found)
+
+
+BENCHMARKS = {
+    "recorder": recorder,
+    "dpo": lambda: (small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
+    "grpo": lambda: (small("grpo", 2, 1.03), small("grpo", 1, 1.03)),
+    "smollm": smollm,
+    "padding-free": packed,
+    "scale": scale,
+    "report": opening,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")
+    for name in sys.argv[1:] or BENCHMARKS:
+        BENCHMARKS[name]()
