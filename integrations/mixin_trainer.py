@@ -58,6 +58,7 @@ def main() -> None:
     trainer.can_return_loss, trainer.label_names = True, []  # the loss needs no labels column
     trainer.train()
     trainer.evaluate()
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def main() -> None:
     trainer.add_callback(MetricsBus(slice_by=inputs.slice_by))
     trainer.train(args.resume_from_checkpoint)
     trainer.evaluate()
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def main() -> None:
     trainer = GRPOTrainer(inputs.model, accuracy, args, train_dataset=train, eval_dataset=test, callbacks=[bus])
     trainer.train(args.resume_from_checkpoint)
     trainer.evaluate()
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -22,13 +22,14 @@ class SequenceLayout:
     next-token log-probs often are, is taken to describe every token but the first of its row.
     """
 
-    def __init__(self, mask: Tensor, index: Tensor, size: int, packed: bool) -> None:
+    def __init__(self, mask: Tensor, size: int, index: Tensor | None = None) -> None:
         #: ``[rows, time]``, true on tokens and false on padding.
         self.mask = mask
         #: Whether a row can hold several sequences. If not, sequence ``i`` is row ``i``, even when it is empty.
-        self.packed = packed
-        self._index = index  # each token's sequence; padding has ``size``, a bin that is thrown away
+        self.packed = index is not None
         self._size = size
+        if index is not None:
+            self._index = index
 
     @classmethod
     def from_batch(cls, batch: Mapping[str, Any], pad_token_id: int | None = None) -> "SequenceLayout":
@@ -63,12 +64,16 @@ class SequenceLayout:
         if attention is not None and max(per_row) <= 1:
             return cls._by_row(mask)
         index = starts.flatten().cumsum(0).view(rows, -1) - 1
-        return cls(mask, index.masked_fill(~mask, sum(per_row)), sum(per_row), packed=True)
+        return cls(mask, sum(per_row), index.masked_fill(~mask, sum(per_row)))
 
     @classmethod
     def _by_row(cls, mask: Tensor) -> "SequenceLayout":
-        rows = len(mask)
-        return cls(mask, torch.where(mask, torch.arange(rows, device=mask.device)[:, None], rows), rows, packed=False)
+        return cls(mask, mask.shape[0])
+
+    @cached_property
+    def _index(self) -> Tensor:
+        """Each token's sequence. Padding has one past the last, a bin that is thrown away."""
+        return torch.where(self.mask, torch.arange(self._size, device=self.mask.device)[:, None], self._size)
 
     def __len__(self) -> int:
         return self._size
@@ -96,6 +101,8 @@ class SequenceLayout:
         """``[sequences, ...]`` as ``[rows, time, ...]``: each token gets its sequence's value."""
         if values.shape[:1] != (self._size,):
             raise ValueError(f"expected a value for each of {self._size} sequences, got shape {list(values.shape)}.")
+        if values.ndim == 1 and not self.packed and values.device == self.mask.device:
+            return values[:, None].masked_fill(~self.mask, fill)
         return torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])[self._index.to(values.device)]
 
     def sum(self, values: Tensor, mask: Tensor | None = None) -> Tensor:

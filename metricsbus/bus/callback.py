@@ -78,7 +78,7 @@ class MetricsBus(TrainerCallback):
         return vars(self) | {"_session": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         binding.install(_session_of)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -90,7 +90,8 @@ class Outputs:
             return None
         state = self._trainer.state
         metrics = plain(dict(logs)) | ({} if state.epoch is None else {"epoch": state.epoch})
-        counts, exactness, histograms = {}, dict.fromkeys(metrics, "trainer"), {}
+        counts, exactness = {}, dict.fromkeys(metrics, "trainer")
+        histograms: dict[str, Any] = {}
         for prefix, ours in result.parts() if result is not None else ():
             histograms |= {prefix + key: histogram for key, histogram in ours.histograms.items()}
             for key, count in ours.counts.items():

@@ -28,6 +28,13 @@ from metricsbus.sinks.base import Entry
 
 
 class _TrainerRecorder(Recorder):
+    adapter: Any
+
+    def samples(self, **columns: Any) -> None:
+        self.adapter.eager = True
+        self.adapter.settle()
+        super().samples(**columns)
+
     def flush(self) -> Logs:
         raise RuntimeError("a trainer's recorder is flushed by its MetricsBus, at each log; do not call flush().")
 
@@ -46,7 +53,7 @@ class Session:
         tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
         self.recorder._renderer = Renderer(tokenizer, self.notices, settings.redact, settings.max_chars)
         self.recorder._columns = settings.columns
-        self.adapter = adapters.choose(trainer, self.recorder, settings.audit)
+        self.adapter = self.recorder.adapter = adapters.choose(trainer, self.recorder, settings.audit)
         self.trust = Trust(self.adapter, self.notices)
         self.outputs = Outputs(trainer, settings, self.notices)
         #: Datasets as they were before the trainer dropped their unused columns.
@@ -77,7 +84,7 @@ class Session:
     @contextmanager
     def running(self) -> Iterator[None]:
         self.outputs.open()
-        self.adapter.store.drain()  # whatever is there was made while no bus was watching
+        self.adapter.forget()  # whatever is there was made while no bus was watching
         if self.ranks.cuts_sequences:
             self.notices.warn("context", "with context or sequence parallelism, values are re-weighted, not exact.")
         self.bound = True
@@ -92,6 +99,7 @@ class Session:
 
     def begin_training(self) -> None:
         if self._trained:
+            self.adapter.forget()
             self._reset()
         self._trained = True
         state = self.trainer.state
@@ -173,6 +181,7 @@ class Session:
         self._theirs |= self.trust.note(self.adapter.store.drain(), weight, self._phase.window)
 
     def _gather(self, phase: Phase, **notes: Any) -> list[Any]:
+        self.adapter.settle()
         self.harvest()
         parcels = phase.gather(self.ranks, notes | {"failure": self.adapter.failure})
         self._enter(self._phase)
@@ -194,6 +203,7 @@ class Session:
 
     @contextmanager
     def evaluating(self, prefix: str) -> Iterator[None]:
+        self.adapter.settle()
         self.harvest()
         outer = self._phase
         self._enter(self._new_phase(prefix, evaluating=True))
@@ -201,7 +211,7 @@ class Session:
             with self.recorder._in(None):
                 yield
         finally:
-            self.adapter.store.drain()  # after an error, the evaluation's values must not pass for training's
+            self.adapter.forget()  # after an error, the evaluation's values must not pass for training's
             self._enter(outer)
 
     @contextmanager

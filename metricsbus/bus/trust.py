@@ -7,6 +7,7 @@ on the same numbers, so they agree without a further collective.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from statistics import fmean
 from typing import Any
 
@@ -81,15 +82,13 @@ class Trust:
 
         claims, pooled = parcels[0].notes["claims"], finished(parcels)
         tolerance = max(parcel.notes["claims"]["tolerance"] for parcel in parcels)
-        lazily: dict[str, Any] = {}
+        each_rank = cache(lambda: [finished([parcel]) for parcel in parcels])
 
         def close(ours: float | None, theirs: float) -> bool:
             return ours is not None and math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 10)
 
         def by_rank(key: str) -> list[float | None]:
-            if "ranks" not in lazily:
-                lazily["ranks"] = [finished([parcel]) for parcel in parcels]
-            return [logs.get(key) for logs in lazily["ranks"]]
+            return [logs.get(key) for logs in each_rank()]
 
         def readings(key: str) -> Iterator[float | None]:
             """The ways in which TRL joins ranks: all rows, the ranks that a loader's end leaves, and rank means."""
@@ -106,9 +105,10 @@ class Trust:
             if theirs is None:
                 if claims["cut"] <= 0:  # at a loader's end, KTO leaves out what only the dropped ranks had
                     self._distrust(key, "the trainer does not log it")
-            elif math.isfinite(theirs) and f"nonfinite/{key}" not in pooled:
-                if not any(close(ours, theirs) for ours in readings(key)):
-                    self._distrust(key, f"the trainer has {theirs:.6g} where we have {pooled[key]:.6g}")
+            elif not math.isfinite(theirs) or f"nonfinite/{key}" in pooled:
+                continue  # we leave broken values out, and TRL does not
+            elif not any(close(ours, theirs) for ours in readings(key)):
+                self._distrust(key, f"the trainer has {theirs:.6g} where we have {pooled[key]:.6g}")
 
         losses = [parcel.notes["claims"]["loss"] for parcel in parcels]
         if "loss" in pooled and None not in losses and math.isfinite(sum(losses)):

@@ -40,9 +40,8 @@ def read(path: Path, method: str) -> list[dict[str, Any]]:
     for number, row in enumerate(cleaned, 1):
         for name in needed:
             if isinstance(row[name], list) != (chat and name != "answer"):
-                raise ValueError(
-                    f"{path}, row {number}: {name!r} must be {'text' if isinstance(row[name], list) else 'a chat'}, to go with the first row's {needed[0]!r}."
-                )
+                wanted = "text" if isinstance(row[name], list) else "a chat"
+                raise ValueError(f"{path}, row {number}: {name!r} must be {wanted}, given row 1's {needed[0]!r}.")
     return cleaned
 
 

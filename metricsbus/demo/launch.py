@@ -36,7 +36,7 @@ def run(
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     if model is None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    plan = {
+    plan: dict[str, Any] = {
         "methods": methods,
         "model": model,
         "output_dir": str(output_dir),

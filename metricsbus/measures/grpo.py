@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -125,8 +126,13 @@ def sequence_losses(objective: Objective, scored: Scored, loss: Tensor) -> Tenso
 
 
 @torch.no_grad()
-def report_update(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool) -> None:
-    """Record one microbatch of completions. Nothing passed may be changed afterwards."""
+def report_update(
+    recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool, rollout: Any = None
+) -> None:
+    """Record one microbatch of completions. Nothing passed may be changed afterwards.
+
+    ``rollout`` is the table column that they came from, if that is not the latest one.
+    """
     scored, on = scored.detached(), context.context_of(recorder)
     layout, mask = scored.layout, scored.mask
     batch = recorder._fitted(len(layout)).laid_out(layout)
@@ -171,5 +177,5 @@ def report_update(recorder: Recorder, objective: Objective, scored: Scored, term
                     record(reduction, f"sampling/raw_importance_sampling_ratio/{reduction}", terms.correction["raw"])
                 record("mean", "sampling/frac_modified_importance_sampling_ratio", terms.correction["modified"])
 
-    if on.completions is not None:
-        on.completions.attach(batch.ids, scored.column(recorder))
+    if (rollout := rollout or on.completions) is not None:
+        rollout.attach(batch.ids, scored.column(recorder))

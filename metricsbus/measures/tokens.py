@@ -30,7 +30,8 @@ class Scored:
     ref_logprobs: Tensor | None = None
 
     def detached(self) -> "Scored":
-        return replace(self, **{k: v.detach() for k, v in vars(self).items() if getattr(v, "requires_grad", False)})
+        cut = {name: value.detach() for name, value in vars(self).items() if getattr(value, "requires_grad", False)}
+        return replace(self, **cut) if cut else self
 
     def column(self, recorder: Recorder, first: int = 0, original: Any = None) -> TokenColumn:
         """The counted tokens as a table column, with the token view if that is on."""

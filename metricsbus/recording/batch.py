@@ -79,13 +79,16 @@ class Batch:
 
 def count_rows(data: Any) -> int | None:
     """The length of a collated batch's first axis."""
-    if isinstance(data, Tensor) or hasattr(data, "shape"):
-        return len(data) if len(data.shape) else None
+    if (shape := getattr(data, "shape", None)) is not None:
+        return shape[0] if shape else None
     if isinstance(data, Mapping):
-        values = [data["input_ids"]] if "input_ids" in data else list(data.values())
-        sizes = [count_rows(value) for value in values if not isinstance(value, list | tuple)]
-        sizes += [len(value) for value in values if isinstance(value, list | tuple)]
-        return next((size for size in sizes if size is not None), None)
+        listed = None
+        for value in [data["input_ids"]] if "input_ids" in data else data.values():
+            if isinstance(value, list | tuple):
+                listed = listed or len(value)
+            elif (size := count_rows(value)) is not None:
+                return size
+        return listed
     if isinstance(data, list | tuple):
         # torch's collator turns rows that are tuples into one tensor, or one tuple of strings, a field.
         fields = [count_rows(item) if isinstance(item, Tensor | tuple) else None for item in data]

@@ -1,12 +1,15 @@
 """The dataset columns behind a batch, including those that the trainer dropped. They are read only when asked for."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+#: Arrow finds a row by walking its chunks; `datasets` has an index for tables with many.
+_MAX_CHUNKS = 2_000
 
 
 class ColumnError(ValueError):
@@ -18,13 +21,25 @@ class Source:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.arrow = hasattr(dataset, "select_columns") and hasattr(dataset, "with_format")
+        self.arrow = hasattr(dataset, "select_columns") and hasattr(dataset, "data")
+        self.names: Sequence[str] = (dataset.column_names or ()) if self.arrow else ()
         self._views: dict[str, Any] = {}
 
     def read(self, name: str, indices: Sequence[int]) -> list[Any]:
+        """Straight from Arrow: the dataset's own indexing would format each cell, at many times the cost."""
         if name not in self._views:
-            self._views[name] = self.dataset.with_format(None).select_columns([name])
-        return self._views[name][list(indices)][name]
+            self._views[name] = self._reader(name)
+        return self._views[name](indices)
+
+    def _reader(self, name: str) -> Callable[[Sequence[int]], list[Any]]:
+        dataset = self.dataset
+        if _is_bare(dataset.features[name]) and hasattr(dataset, "_indices"):
+            column = dataset.data.column(name)
+            order = None if dataset._indices is None else dataset._indices.column(0)
+            if column.num_chunks <= _MAX_CHUNKS:
+                return lambda rows: [column[row if order is None else order[row].as_py()].as_py() for row in rows]
+        view = dataset.with_format(None).select_columns([name])
+        return lambda rows: view[list(rows)][name]
 
     def rows(self, indices: Sequence[int]) -> list[Any]:
         with _random_streams_kept():  # a dataset may augment its rows
@@ -50,7 +65,7 @@ class Columns:
 
     def stored(self, name: str) -> bool:
         """Whether the column is in a ``datasets`` table, where reading a single cell is cheap."""
-        return self._source is not None and self._source.arrow and name in self._source.dataset.column_names
+        return self._source is not None and name in self._source.names
 
     def values(self, name: str, rows: Sequence[int] | None = None) -> list[Any]:
         """The column's value in each of the batch's rows, or in some of them."""
@@ -70,13 +85,20 @@ class Columns:
             return list(_plain(self._data[name]))
         known = {*self._data, *(column for row in records for column in row)}
         if self._source is not None and self._source.arrow:
-            known = set(self._source.dataset.column_names)
+            known = set(self._source.names)
         unseen = self._source is None and not records
         raise ColumnError(
             f"there is no column {name!r}; the known columns are {', '.join(sorted(map(str, known))) or 'none'}."
             + " Only the collated batch is in reach: dataset columns need dispatch_batches=False, batches in order,"
             " and no workers for an iterable dataset." * unseen
         )
+
+
+def _is_bare(feature: Any) -> bool:
+    """Whether Arrow holds the very values, as it does not for images or JSON."""
+    if isinstance(feature, Mapping):
+        return all(map(_is_bare, feature.values()))
+    return _is_bare(feature.feature) if hasattr(feature, "feature") else type(feature).__name__ == "Value"
 
 
 def _plain(value: Any) -> Any:

@@ -1,9 +1,9 @@
-"""The one place where ranks meet: two plain gathers, after which each holds what all of them saw."""
+"""The one place where ranks meet: at most two plain gathers, after which each holds what all of them saw."""
 
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from metricsbus.recording.statistics import State, Table
 #: Up to this ``max_samples``, ranks agree on the rows in the first gather and send only those in the second.
 MAX_AGREED_SAMPLES = 256
 
+#: Enough of a parcel for about 50 keys, which so need one gather.
+_FIRST_BYTES = 4096
 _OFFER = np.dtype([*samples.CANDIDATE.descr, ("bytes", "i8")])
 
 
@@ -52,41 +54,39 @@ class Parcel:
 
 
 def exchange(parcel: Parcel, ranks: Ranks, max_samples: int) -> list[Parcel]:
-    """The parcel of each rank that counts. Every rank must call this."""
+    """The parcel of each rank that counts. Every rank must call this.
+
+    The first gather has a fixed size: the start of each parcel, and an offer of each unit of sample rows. From the
+    offers every rank works out which rows are wanted, and how long the second gather is, if one is needed at all.
+    """
     if ranks.count == 1:
         return [parcel]
     body = pack(parcel) if ranks.counts else b""
     units: dict[int, list[Row]] = {}
     for row in parcel.rows if ranks.counts else ():
-        units.setdefault(row[0][0], []).append(row)
+        units.setdefault(row[0][0] if max_samples <= MAX_AGREED_SAMPLES else 0, []).append(row)
     blobs = [pickle.dumps(rows) for rows in units.values()]
-    agreed = 0 < max_samples <= MAX_AGREED_SAMPLES
+    offers = np.zeros(3 + 2 * min(max_samples, MAX_AGREED_SAMPLES), dtype=_OFFER)
+    offers["bytes"][0] = len(body)
+    offers[1 : 1 + len(blobs)] = [(*rows[0][0], len(blob)) for rows, blob in zip(units.values(), blobs, strict=True)]
 
-    # The first offer carries the size of all that is sent whatever the choice.
-    offers = np.zeros(1 + (2 * max_samples + 2) * agreed, dtype=_OFFER)
-    if agreed:
-        offers[1 : 1 + len(blobs)] = [(*rows[0][0], len(b)) for rows, b in zip(units.values(), blobs, strict=True)]
-    else:
-        blobs = [pickle.dumps([row for rows in units.values() for row in rows])] if units else []
-    offers["size"][0], offers["bytes"][0] = len(body), len(body) + (0 if agreed else sum(map(len, blobs)))
-    offers = _gather(offers.tobytes(), ranks).view(_OFFER)
-    offered = offers["bytes"] > 0
-    offered[:, 0] = False
-    wanted = np.zeros_like(offered)
-    wanted[offered] = samples.choose(offers[offered], max_samples, spare=True)
-    if agreed:
-        blobs = [blob for blob, keep in zip(blobs, wanted[ranks.index, 1:], strict=False) if keep]
-    wanted[:, 0] = True
+    first = _gather(body[:_FIRST_BYTES].ljust(_FIRST_BYTES, b"\0") + offers.tobytes(), ranks)
+    offers = np.ascontiguousarray(first[:, _FIRST_BYTES:]).view(_OFFER)
+    lengths, offers = offers["bytes"][:, 0], offers[:, 1:]
+    wanted = offers["bytes"] > 0
+    if max_samples <= MAX_AGREED_SAMPLES:
+        wanted[wanted.copy()] = samples.choose(offers[wanted], max_samples, spare=True)
+    rests = np.maximum(lengths - _FIRST_BYTES, 0)
+    second = first[:, :0]
+    if longest := int((rests + (offers["bytes"] * wanted).sum(1)).max()):
+        sent = b"".join([body[_FIRST_BYTES:], *compress(blobs, wanted[ranks.index])])
+        second = _gather(sent.ljust(longest, b"\0"), ranks)
 
-    longest = int((offers["bytes"] * wanted).sum(1).max())
-    received = _gather(b"".join([body, *blobs]).ljust(longest, b"\0"), ranks)
-    bodies = [data[:size].tobytes() for data, size in zip(received, offers["size"][:, 0], strict=True)]
-    parcels = unpack(filter(None, bodies))
-    for sent, data, offer, keep in zip(
-        parcels, *(x[offers["size"][:, 0] > 0] for x in (received, offers, wanted)), strict=True
-    ):
-        ends = [offer["size"][0], *np.cumsum(offer["bytes"][keep])]
-        sent.rows = [row for a, b in pairwise(ends) if b > a for row in pickle.loads(data[a:b].data)]
+    counting = np.flatnonzero(lengths).tolist()
+    parcels = unpack(first[r, : lengths[r] - rests[r]].tobytes() + second[r, : rests[r]].tobytes() for r in counting)
+    for rank, received in zip(counting, parcels, strict=True) if wanted.any() else ():
+        ends = accumulate(offers["bytes"][rank, wanted[rank]], initial=rests[rank])
+        received.rows = [row for start, end in pairwise(ends) for row in pickle.loads(second[rank, start:end].data)]
     return parcels
 
 

@@ -86,7 +86,7 @@ class Follower:
         collated = self._rows.popleft() if self._rows else None
         columns = Columns(data, collated, self._source, indices)
         layout = None
-        if isinstance(data, Mapping) and any(isinstance(data.get(name), torch.Tensor) for name in BOUNDARY_FIELDS):
+        if isinstance(data, Mapping) and any(torch.is_tensor(data[name]) for name in BOUNDARY_FIELDS if name in data):
             layout = SequenceLayout.from_batch(data, self.pad_token_id)
             layout = layout if layout.packed else None
         first_axis = count_rows(data)

@@ -48,11 +48,12 @@ def _reduction(name: str, summary: str) -> Callable[..., None]:
             and batch is not None
             and value.shape == batch.plain
             and type(key) is str
-            and window.reductions.get(key) == name
             and value.dtype in _PLAIN_TYPES
             and _backward_pass() == -1
         ):
-            window.add(key, (value.detach() if value.requires_grad else value).clone())
+            if window.reductions.get(key) != name:
+                window.declare(key, name)
+            window.add_copy(key, value)
         else:
             self._record(name, key, value, mask, weight, per_example, slice_by)
 
@@ -124,11 +125,10 @@ class Recorder:
         follower = Follower(loader, self._ranks, self._notices, pad_token_id)
         # A pass into an empty window numbers its rows from 0, and so draws the same ones as the last such pass.
         follower.position = self._position if self._window.samples else 0
-        with self._current():
-            for data, batch in follower():
+        with self._current(), self._in(None):
+            for data, self._batch in follower():
                 self._position = follower.position
-                with self._in(batch):
-                    yield data
+                yield data
 
     @contextmanager
     def _current(self) -> Iterator[None]:

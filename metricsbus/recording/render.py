@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,11 +108,13 @@ class Renderer:
         if decoded.startswith("".join(texts)) and _UNFINISHED not in decoded:
             return texts, range(len(ids))
         # A token's text can depend on the one before, so decode with that context and keep what is new.
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        decode = self._decode if backend is None else partial(backend.decode, skip_special_tokens=False)
         texts, starts, context, start = [], [], 0, 0
         for end in range(1, len(ids) + 1):
-            text = self._decode(ids[context:end])
+            text = decode(ids[context:end])
             if not text.endswith(_UNFINISHED) or end == len(ids) or end - start >= 8:
-                texts.append(text[len(self._decode(ids[context:start])) :])
+                texts.append(text[len(decode(ids[context:start])) :])
                 starts.append(start)
                 context, start = start, end
         return texts, starts

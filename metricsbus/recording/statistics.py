@@ -76,6 +76,7 @@ def as_states(values: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     )
 
 
+@torch.inference_mode()
 def merge_named(parts: Iterable[tuple[Sequence[Name], Tensor]]) -> tuple[tuple[Name, ...], Tensor, set[str]]:
     """Merge states by name. Also gives the columns that had too many values, the rest of which are now ``other``.
 

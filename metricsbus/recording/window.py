@@ -1,10 +1,10 @@
 """One rank's values since the last log. They are held as they come and reduced together, on their own device."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,7 +46,10 @@ class Window:
         self.reductions: dict[str, str] = {}
         self.reweighted: set[str] = set()
         self.samples = SampleBuffer(max_samples)
-        self._tensors: list[tuple[str, Tensor, Tensor | None, Slices | None]] = []
+        #: By key, device and dtypes: values, or pairs of values and weights. Only like is joined with like, which
+        #: keeps every digit: int64 beside float32 would become float32.
+        self.streams: dict[tuple[str, torch.device, torch.dtype, torch.dtype | None], list[Any]] = {}
+        self._sliced: list[tuple[str, Tensor, Tensor | None, Slices]] = []
         self._numbers: list[tuple[str, float, float]] = []
         self._held = 0
         self._states: dict[torch.device, tuple[tuple[Name, ...], Tensor]] = {}
@@ -63,7 +66,21 @@ class Window:
 
     def add(self, key: str, values: Tensor, weights: Tensor | None = None, slices: Slices | None = None) -> None:
         """Hold flat tensors that nobody else will change."""
-        self._tensors.append((key, values, weights, slices))
+        stream = self.streams.setdefault(
+            (key, values.device, values.dtype, None if weights is None else weights.dtype), []
+        )
+        stream.append(values if weights is None else (values, weights))
+        if slices is not None:
+            self._sliced.append((key, values, weights, slices))
+        self._held += CALL_COST + values.numel()
+        if self._held > MAX_HELD:
+            self._reduce()
+
+    def add_copy(self, key: str, values: Tensor) -> None:
+        """``add`` for the recorder's short path, which is called often enough for each lookup to show."""
+        kind = (key, values.device, values.dtype, None)
+        stream = self.streams.get(kind) or self.streams.setdefault(kind, [])
+        stream.append((values.detach() if values.requires_grad else values).clone())
         self._held += CALL_COST + values.numel()
         if self._held > MAX_HELD:
             self._reduce()
@@ -94,27 +111,23 @@ class Window:
         )
 
     def _reduce(self) -> None:
-        with self._lock:
+        with self._lock, torch.inference_mode():
             self._held = 0
-            # Slices, not swaps: another thread may be appending.
-            tensors, numbers = self._tensors[:], self._numbers[:]
-            del self._tensors[: len(tensors)], self._numbers[: len(numbers)]
-            # Joining only like with like keeps every digit: int64 beside float32 would become float32.
-            alike = defaultdict(list)
-            for item in tensors:
-                _, values, weights, _ = item
-                alike[values.device, values.dtype, None if weights is None else weights.dtype].append(item)
-            piles: dict[torch.device, _Pile] = {}
-            for (origin, _, _), items in alike.items():
-                device = float64_device(origin)
-                piles.setdefault(device, _Pile(device)).add_tensors(items)
-            if numbers:
-                piles.setdefault(_CPU, _Pile(_CPU)).add_numbers(numbers)
+            piles = {device: _Pile(device) for device in {_CPU, *(float64_device(s[1]) for s in list(self.streams))}}
+            for (key, device, _, weighted), stream in list(self.streams.items()):
+                if items := _taken(stream):
+                    values, weights = (items, None) if weighted is None else zip(*items, strict=True)
+                    piles[float64_device(device)].add(key, torch.cat(values), weights and torch.cat(weights))
+            for key, values, weights, slices in _taken(self._sliced):
+                piles[float64_device(values.device)].add(key, values, weights, slices)
+            if numbers := _taken(self._numbers):
+                piles[_CPU].add_numbers(numbers)
             for device, pile in piles.items():
-                self._absorb(device, pile)
+                if pile.slots:
+                    self._absorb(device, pile)
 
     def _absorb(self, device: torch.device, pile: "_Pile") -> None:
-        values, weights, slots = (torch.cat(part) for part in zip(*pile.parts, strict=True))
+        values, weights, slots = pile.joined()
         columns = as_states(values, weights)
         fresh = (tuple(pile.slots), merge(columns, slots, len(pile.slots)))
         if device in self._states or any(column for _, column, _ in pile.slots):
@@ -124,10 +137,17 @@ class Window:
         self._states[device] = fresh
         for (key, column, _), slot in pile.slots.items():
             if not column and self.reductions[key] in SKETCHED:
-                own, weight = pile.select(slot, values, columns[0])
+                own, weight = (torch.cat([part[span] for span in pile.spans(slot)]) for part in (values, columns[0]))
                 counts = self._sketches.get((key, device))
                 counts = values.new_zeros(sketch.SIZE) if counts is None else counts
                 self._sketches[key, device] = counts.index_add(0, sketch.bucket_of(own), weight)
+
+
+def _taken(items: list[Any]) -> list[Any]:
+    """Empty the list in a way that loses nothing if another thread is adding to it."""
+    taken = items[:]
+    del items[: len(taken)]
+    return taken
 
 
 class _Pile:
@@ -136,42 +156,51 @@ class _Pile:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.slots: dict[Name, int] = {}
-        self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._host_slots: list[np.ndarray] = []
+        self._values: list[Tensor] = []
+        self._weights: list[Tensor | None] = []
+        #: For each part, its one slot; for a sliced part, -1, with each value's slot in ``_scattered``.
+        self._part_slots: list[int] = []
+        self._scattered: list[tuple[int, Tensor]] = []
 
-    def add_tensors(self, items: list[tuple[str, Tensor, Tensor | None, Slices | None]]) -> None:
-        names, tensors, weights, slices = zip(*items, strict=True)
-        values = self._wide(torch.cat(tensors))
-        weight = torch.ones_like(values) if weights[0] is None else self._wide(torch.cat(weights))
-        self._add(values, weight, np.repeat(self._slots_of(names), [tensor.numel() for tensor in tensors]))
-        for key, own, own_weight, by in items if any(slices) else ():
-            if by is not None:
-                slots = [self.slots.setdefault((key, by.column, label), len(self.slots)) for label in by.labels]
-                own = self._wide(own)
-                own_weight = torch.ones_like(own) if own_weight is None else self._wide(own_weight)
-                self.parts.append((own, own_weight, self._sent(np.array(slots))[by.which.to(self.device)]))
-                self._host_slots.append(np.full(len(own), -1))
+    def add(self, key: str, values: Tensor, weights: Tensor | None = None, slices: Slices | None = None) -> None:
+        if slices is None:
+            self._part_slots.append(self._slot((key, "", "")))
+        else:
+            slots = self._sent([self._slot((key, slices.column, label)) for label in slices.labels])
+            self._scattered.append((len(self._values), slots[slices.which.to(self.device)]))
+            self._part_slots.append(-1)
+        self._values.append(values.to(self.device))
+        self._weights.append(weights if weights is None else weights.to(self.device))
 
     def add_numbers(self, numbers: list[tuple[str, float, float]]) -> None:
-        names, values, weights = zip(*numbers, strict=True)
-        both = torch.from_numpy(np.array([values, weights], dtype=np.float64))
-        self._add(both[0], both[1], self._slots_of(names))
+        by_key: dict[str, list[tuple[float, float]]] = {}
+        for key, value, weight in numbers:
+            by_key.setdefault(key, []).append((value, weight))
+        for key, pairs in by_key.items():
+            values, weights = torch.from_numpy(np.array(pairs, dtype=np.float64)).unbind(1)
+            self.add(key, values, weights)
 
-    def select(self, slot: int, *tensors: Tensor) -> list[Tensor]:
-        """The elements of one slot. The host knows where they are, so the device is not asked."""
-        where = self._sent(np.flatnonzero(np.concatenate(self._host_slots) == slot))
-        return [tensor.index_select(0, where) for tensor in tensors]
+    def joined(self) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = [part.shape[0] for part in self._values]
+        self._ends = [0, *accumulate(sizes)]
+        # An empty float64 part makes the join convert each of the others straight to that.
+        wide = torch.empty(0, dtype=torch.float64, device=self.device)
+        values = torch.cat([wide, *self._values])
+        weights = torch.ones_like(values)
+        for part, own in enumerate(self._weights):
+            if own is not None:
+                weights[self._ends[part] : self._ends[part + 1]] = own
+        slots = self._sent(np.repeat(self._part_slots, sizes))
+        for part, own in self._scattered:
+            slots[self._ends[part] : self._ends[part + 1]] = own
+        return values, weights, slots
 
-    def _add(self, values: Tensor, weights: Tensor, slots: np.ndarray) -> None:
-        self.parts.append((values, weights, self._sent(slots)))
-        self._host_slots.append(slots)
+    def spans(self, slot: int) -> list[slice]:
+        """Where one slot's values are. The host knows, so the device is not asked."""
+        return [slice(self._ends[n], self._ends[n + 1]) for n, own in enumerate(self._part_slots) if own == slot]
 
-    def _slots_of(self, names: Sequence[str]) -> np.ndarray:
-        slot = {key: self.slots.setdefault((key, "", ""), len(self.slots)) for key in dict.fromkeys(names)}
-        return np.fromiter(map(slot.__getitem__, names), np.int64, len(names))
+    def _slot(self, name: Name) -> int:
+        return self.slots.setdefault(name, len(self.slots))
 
-    def _wide(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device).double()
-
-    def _sent(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+    def _sent(self, slots: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(slots, dtype=np.int64)).to(self.device, non_blocking=True)

@@ -1,11 +1,9 @@
 """`python -m tests.benchmarks [NAME ...]`: each figure of docs/performance.md, beside its peer and its target."""
 
-import statistics
 import sys
 
 import tests.conftest  # noqa: F401
 from tests.benchmarks import padding_free, recording, report, trainers
-from tests.benchmarks.timing import alternate
 from tests.support.ranks import run_ranks
 
 
@@ -30,27 +28,16 @@ def recorder():
 
 
 def small(method, ranks, target):
-    times = on(ranks, trainers.small, method, 60 if method == "dpo" else 30, 11)
-    detail = f"{times['ours']:.2f} s against {times['peer']:.2f} s"
-    show(
-        f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, times["ours"] / times["peer"], target
-    )
+    found = trainers.compare(method, ranks, windows=8, launches=2)
+    detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s"
+    show(f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, found["ratio"], target)
 
 
 def smollm():
-    peaks = {True: [], False: []}
-
-    def run(watched):
-        taken, peak = on(1, trainers.smollm, watched)
-        peaks[watched].append(peak / 2**20)
-        return taken
-
-    times = alternate({watched: lambda watched=watched: run(watched) for watched in peaks}, 7)
-    ours, peer = (statistics.median(values) for values in peaks.values())
-    show(
-        "SmolLM2-135M DPO: time", f"{times[True]:.2f} s against {times[False]:.2f} s", times[True] / times[False], 1.01
-    )
-    show("SmolLM2-135M DPO: peak memory", f"{ours:.0f} MiB against {peer:.0f} MiB", ours / peer, 1.02)
+    found = trainers.compare("smollm", 1, windows=3, launches=4)
+    show("SmolLM2-135M DPO: time", f"{found['ours']:.1f} s against {found['peer']:.1f} s", found["ratio"], 1.01)
+    detail = f"{found['ours_mib']:.0f} MiB against {found['peer_mib']:.0f} MiB"
+    show("SmolLM2-135M DPO: peak memory", detail, found["ours_mib"] / found["peer_mib"], 1.02)
 
 
 def packed():

@@ -43,10 +43,13 @@ def per_microbatch():
             mean.compute().item()
             mean.reset()
 
-    def timed(window):
-        return lambda: seconds(lambda: [window() for _ in range(4)]) / (4 * 32)
+    def timed(window, times):
+        return lambda: seconds(lambda: [window() for _ in range(times)]) / (times * 32)
 
-    return alternate({side.__name__: timed(side) for side in (ours, gathered, torchmetrics)}, 15)
+    # Each side's turn lasts about half a second.
+    return alternate(
+        {"ours": timed(ours, 80), "gathered": timed(gathered, 2), "torchmetrics": timed(torchmetrics, 6)}, 15
+    )
 
 
 def counts():

@@ -1,79 +1,107 @@
-"""Stock TRL trainers with the default callback, and without it."""
+"""Stock TRL trainers with the default callback, and without it.
+
+A shared machine's speed drifts by more than the overhead that is to be measured. So the two runs are alive at once,
+in processes of their own, and take turns, an optimizer step each. They have one seed, and so do the same work.
+"""
 
 import contextlib
 import io
 import random
 import resource
-import tempfile
+import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import TrainerCallback, set_seed
 
 from metricsbus import MetricsBus
-from tests.benchmarks.timing import alternate, seconds
 from tests.support import tiny
+from tests.support.ranks import context, run_ranks
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOG_EVERY = 10  # TRL's default
+
+
+class Turns(TrainerCallback):
+    """Times each step with its fetch and its log, and waits out the other run's."""
+
+    def __init__(self, barrier, second):
+        self.barrier, self.second, self.seconds = barrier, second, []
+
+    def on_train_begin(self, *args, **kwargs):
+        self._wait(1 + self.second)
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step:
+            self.seconds.append(time.perf_counter() - self.started)
+            self._wait(2)
+
+    def on_train_end(self, *args, **kwargs):
+        self._wait(2 - self.second)
+
+    def _wait(self, turns):
+        for _ in range(turns):
+            self.barrier.wait(600)
+        self.started = time.perf_counter()
 
 
 def pairs(count, longest):
-    rng = random.Random(0)
-    return Dataset.from_list(
-        [{k: tiny.words(rng, longest) for k in ("prompt", "chosen", "rejected")} for _ in range(count)]
-    )
+    rng, columns = random.Random(0), ("prompt", "chosen", "rejected")
+    return Dataset.from_list([{name: tiny.words(rng, longest) for name in columns} for _ in range(count)])
 
 
-def small_trainer(method, out, watched, steps):
-    """Two layers of width 64 over 258 tokens; 4 pairs or 8 completions a microbatch; TRL's default log interval."""
+def vowels(completions, **_):
+    return [sum(map(text.count, "aeiou")) + len(text) / 100 for text in completions]
+
+
+def build(name, steps):
+    """The small model has two layers of width 64 and 258 tokens."""
+    options = {"max_steps": steps, "logging_steps": LOG_EVERY}
+    if name == "smollm":
+        torch.set_num_threads(2)
+        options |= {"per_device_train_batch_size": 2, "report_to": ["wandb", "tensorboard"]}
+        args = tiny.arguments(trl.DPOConfig, "out", **options)
+        return trl.DPOTrainer(SMOLLM, args=args, train_dataset=pairs(2 * steps, 96))
     sizes = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    options = {"gradient_accumulation_steps": 4, "max_steps": steps, "logging_steps": 10, "learning_rate": 1e-4}
-    parts = {
-        "train_dataset": pairs(2048, 32),
-        "processing_class": tiny.tokenizer(None),
-        "callbacks": [MetricsBus()] * watched,
-    }
-    if method == "dpo":
-        args = tiny.arguments(trl.DPOConfig, out, per_device_train_batch_size=4, **options)
+    parts = {"train_dataset": pairs(3072, 32), "processing_class": tiny.tokenizer(None)}
+    options["gradient_accumulation_steps"] = 4
+    if name == "dpo":
+        args = tiny.arguments(trl.DPOConfig, "out", per_device_train_batch_size=4, **options)
         return trl.DPOTrainer(tiny.model(**sizes), tiny.model(**sizes), args=args, **parts)
-
-    def vowels(completions, **_):
-        return [float(sum(map(text.count, "aeiou")) + len(text) / 100) for text in completions]
-
-    args = tiny.arguments(trl.GRPOConfig, out, per_device_train_batch_size=8, max_completion_length=16, **options)
+    args = tiny.arguments(trl.GRPOConfig, "out", per_device_train_batch_size=8, max_completion_length=16, **options)
     return trl.GRPOTrainer(tiny.model(**sizes), vowels, args=args, **parts)
 
 
-def small(method, steps, rounds):
-    """Seconds for a whole `train()`. Runs on each rank."""
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        trainers = {name: small_trainer(method, f"{out}/{name}", name == "ours", steps) for name in ("ours", "peer")}
-        return alternate({name: lambda t=trainer: seconds(t.train) for name, trainer in trainers.items()}, rounds)
-
-
-def smollm(watched):
-    """Seconds and peak bytes for 10 steps and their log, in a process of its own, with both reporters on."""
-
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *args, **kwargs):
-            self.started = time.perf_counter()
-
-    torch.set_num_threads(2)
-    options = {"max_steps": 10, "per_device_train_batch_size": 2, "report_to": ["wandb", "tensorboard"]}
-    clock, tokenizer = Clock(), AutoTokenizer.from_pretrained(SMOLLM)
-    trainer = trl.DPOTrainer(
-        SMOLLM,
-        args=tiny.arguments(trl.DPOConfig, "out", **options),
-        train_dataset=pairs(20, 96),
-        processing_class=tokenizer,
-        callbacks=[clock, *[MetricsBus()] * watched],
-    )
-    with contextlib.redirect_stdout(io.StringIO()):
+def side(name, windows, watched, turns):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        trainer = build(name, LOG_EVERY * windows + 1)
+        for callback in [turns, *[MetricsBus()] * watched]:
+            trainer.add_callback(callback)
+        set_seed(trainer.args.process_index)
         trainer.train()
-    taken = time.perf_counter() - clock.started  # from after the reporters' own start-up
-    import wandb
+        if name == "smollm":
+            import wandb
 
-    wandb.finish()
-    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            wandb.finish()
+    by_window = [sum(turns.seconds[start : start + LOG_EVERY]) for start in range(0, LOG_EVERY * windows, LOG_EVERY)]
+    return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def compare(name, ranks, windows, launches):
+    """Medians over logging windows and launches. Which run goes first flips with each launch."""
+    found = {"ours": [], "peer": [], "ratio": [], "ours_mib": [], "peer_mib": []}
+    for launch in range(launches):
+        barrier = context.Barrier(2 * ranks)
+
+        def run(watched, launch=launch, barrier=barrier):
+            return run_ranks(ranks, side, name, windows, watched, Turns(barrier, (launch + watched) % 2), timeout=3600)
+
+        with ThreadPoolExecutor(2) as pool:
+            (ours, ours_mib), (peer, peer_mib) = (by_rank[0] for by_rank in pool.map(run, (True, False)))
+        ratios = [a / b for a, b in zip(ours, peer, strict=True)]
+        for key, values in zip(found, (ours, peer, ratios, [ours_mib], [peer_mib]), strict=True):
+            found[key] += values
+    return {key: statistics.median(values) for key, values in found.items()}

@@ -191,7 +191,7 @@ def test_recording_reads_nothing_from_the_device_and_holds_little():
     metrics = Recorder()
     record_everything(metrics, "meta", 1500)  # reading a meta tensor raises
     assert list(metrics._window._states) == [torch.device("meta")]
-    assert len(metrics._window._tensors) <= window.MAX_HELD // window.CALL_COST
+    assert sum(map(len, metrics._window.streams.values())) <= window.MAX_HELD // window.CALL_COST
 
 
 def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):

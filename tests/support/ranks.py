@@ -56,8 +56,8 @@ def run_ranks(ranks, function, *args, timeout=240, **kwargs):
                 if any(process.exitcode for process in processes):
                     break
             failures = [
-                f"rank {rank} ended with {process.exitcode}\n{result.read_text(errors='replace') if result.exists() else ''}"
-                for rank, (process, result) in enumerate(zip(processes, results, strict=True))
+                result.read_text(errors="replace") if result.exists() else f"{result.name}: status {process.exitcode}"
+                for process, result in zip(processes, results, strict=True)
                 if process.exitcode
             ]
             assert not failures, "\n".join(failures)

@@ -14,6 +14,11 @@ from metricsbus.recording.columns import ColumnError
 from metricsbus.recording.recorder import Recorder
 from metricsbus.recording.window import Window
 
+MAX_WAITING = 16
+
+#: The rest of a report. It holds no graph, only small per-token tensors, and the settings of its own step.
+Later = Callable[[], None]
+
 
 class Adapter:
     """Records nothing itself: the trainer's own values are re-weighted, and the loss core reports its own."""
@@ -35,7 +40,10 @@ class Adapter:
         #: Keys of ours that TRL has under another name, and those other names.
         self.renamed: set[str] = set()
         self.superseded: set[str] = set()
+        #: Set once the user adds table columns, which have to meet the rows of their own batch.
+        self.eager = False
         self._probe: Window | None = None
+        self._waiting: list[tuple[Batch | None, Later]] = []
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
         """Methods of the trainer to wrap. Each wrapper takes the method, then its arguments."""
@@ -47,6 +55,8 @@ class Adapter:
     @contextmanager
     def microbatch(self, probe: Window | None) -> Iterator[None]:
         """With a probe, this microbatch's values will be compared with the trainer's."""
+        if probe is not None:
+            self.settle()
         self._probe = probe
         outer, self.recorder._probe = self.recorder._probe, None if self.exact else probe
         try:
@@ -64,18 +74,40 @@ class Adapter:
         size = count_rows(inputs) if isinstance(inputs, Mapping) and "advantages" in inputs else None
         return batch if size is None or (batch is not None and batch.size == size) else self.recorder._fitted(size)
 
-    def _observe(self, report: Callable[..., None], *args: Any) -> None:
-        """Run ``report``. If the trainer is not as we know it, stop reporting, and let training go on."""
+    def settle(self) -> None:
+        """Do the measuring that was put off."""
+        waiting, self._waiting = self._waiting, []
+        for batch, measure in waiting:
+            with self.recorder._in(batch):
+                self._guarded(measure)
+
+    def forget(self) -> None:
+        self._waiting.clear()
+        self.store.drain()
+
+    def _observe(self, report: Callable[..., Later | None], *args: Any) -> None:
+        """Run ``report``, and what it gives back either now or together with that of later microbatches.
+
+        Straight after a forward pass the CPU's caches are cold, and the same few operations take far longer.
+        """
+        if (measure := self._guarded(report, *args)) is not None:
+            self._waiting.append((self.recorder._batch, measure))
+            if len(self._waiting) >= MAX_WAITING or self.eager or self._probe is not None:
+                self.settle()
+
+    def _guarded(self, report: Callable[..., Any], *args: Any) -> Any:
+        """If the trainer is not as we know it, stop reporting, and let training go on."""
         if self.failure is not None:
-            return
+            return None
         self.recorder._probe = self._probe
         try:
-            with torch.no_grad():
-                report(*args)
+            with torch.inference_mode():
+                return report(*args)
         except (ColumnError, SettingError):
             raise
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
+            return None
         finally:
             self.recorder._probe = None
 

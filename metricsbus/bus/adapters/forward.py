@@ -37,9 +37,9 @@ def outputs_for(input_ids: Any, modules: Iterable[Any]) -> Iterator[list[Any]]:
             handle.remove()
 
 
-def per_token(output: Any, targets: Tensor, mask: Tensor, extras: bool = True) -> dict[str, Tensor]:
-    """A pass's values for ``targets``, the tokens from the second on, as the fields of ``Scored``."""
-    width = targets.shape[1]
+def per_token(output: Any, ids: Tensor, counted: Tensor, extras: bool = True) -> dict[str, Tensor]:
+    """A pass's values for ``ids`` from the second token on, as the fields of ``Scored``."""
+    width = ids.shape[1] - 1
     if getattr(output, "log_probs", None) is not None:
         fused = {"logprobs": "log_probs", "entropy": "entropy", "mean_logits": "mean_logits", "top1": "is_top1"}
         found = {ours: getattr(output, theirs, None) for ours, theirs in fused.items() if extras or ours == "logprobs"}
@@ -52,8 +52,8 @@ def per_token(output: Any, targets: Tensor, mask: Tensor, extras: bool = True) -
 
     if getattr(output, "logits", None) is None:
         raise ValueError("the model gives neither logits nor log-probs")
-    logits = output.logits[:, -width - 1 : -1]
-    values = {"logprobs": selective_log_softmax(logits, targets.clamp(min=0)).masked_fill(~mask, 0)}
+    logits, targets = output.logits[:, -width - 1 : -1], ids[:, 1:]
+    values = {"logprobs": selective_log_softmax(logits, targets.clamp(min=0)).masked_fill(counted[:, 1:] == 0, 0)}
     if extras:
         values |= {"entropy": entropy_from_logits(logits), "mean_logits": logits.mean(-1)}
         values["top1"] = logits.argmax(-1) == targets

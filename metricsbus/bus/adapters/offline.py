@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.adapters.base import Adapter, Later
 from metricsbus.bus.adapters.forward import outputs_for, per_token
 from metricsbus.layout import IGNORED_LABEL, SequenceLayout
 from metricsbus.measures import dpo, sequences
@@ -20,6 +20,7 @@ from metricsbus.recording.cells import TokenColumn
 
 #: The releases of TRL in which every gather of DPO's loss is known to serve only a metric.
 _METRIC_ONLY_GATHERS = ((1, 9), (1, 20))
+_GATHERS = ("gather", "gather_for_metrics")
 
 
 class _Listening(Adapter):
@@ -40,35 +41,46 @@ class _Listening(Adapter):
     def _around(self) -> Any:
         return nullcontext()
 
-    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> Later | None:
         raise NotImplementedError
 
-    def _completions(self, inputs: dict[str, Any], output: Any) -> tuple[Scored, TokenColumn]:
-        """A padded batch's completions and prompts."""
+    def _completions(self, inputs: dict[str, Any], outputs: list[Any]) -> Callable[[], tuple[Scored, TokenColumn]]:
+        """What makes a padded batch's completions and prompts from the policy's pass and the reference's."""
         ids, attended, in_completion = inputs["input_ids"], inputs["attention_mask"], inputs["completion_mask"]
-        report_work(self.recorder, attended)
-        targets, mask = ids[:, 1:], in_completion[:, 1:] != 0
-        scored = Scored(SequenceLayout._by_row(mask), targets, mask, **per_token(output, targets, mask))
-        self._taken(scored.logprobs)
-        return scored, TokenColumn(ids, attended != in_completion)
+        fields = per_token(outputs[0], ids, in_completion)
+        if not self.trainer.precompute_ref_logps:
+            fields["ref_logprobs"] = per_token(outputs[1], ids, in_completion, extras=False)["logprobs"]
+
+        def make() -> tuple[Scored, TokenColumn]:
+            report_work(self.recorder, attended)
+            self._taken(fields["logprobs"])
+            mask = in_completion[:, 1:] != 0
+            return Scored(SequenceLayout._by_row(mask), ids[:, 1:], mask, **fields), TokenColumn(
+                ids, attended != in_completion
+            )
+
+        return make
 
 
 class DPO(_Listening):
-    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
-        trainer = self.trainer
-        scored, prompts = self._completions(inputs, outputs[0])
-        logps = self._summed(scored.logprobs, scored.mask)
-        if trainer.precompute_ref_logps:
-            ref_logps = torch.cat([inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]])
-        else:
-            scored.ref_logprobs = per_token(outputs[1], scored.ids, scored.mask, extras=False)["logprobs"]
-            ref_logps = self._summed(scored.ref_logprobs, scored.mask)
-        weights = dict(zip(trainer.loss_types, trainer.loss_weights, strict=True))
-        losses = None
-        if self.recorder._context.evaluating and self._loss_is_defined(weights):
-            lengths = inputs["completion_mask"].sum(1)
-            losses = dpo.pair_losses(weights, logps - ref_logps, lengths, trainer.beta, trainer.label_smoothing)
-        dpo.report_pairs(self.recorder, scored, logps, ref_logps, trainer.beta, prompts, losses, weights.get("sft", 0))
+    def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> Later:
+        trainer, beta, completions = self.trainer, self.trainer.beta, self._completions(inputs, outputs)
+        in_completion = inputs["completion_mask"]
+        precomputed = [inputs[f"ref_{side}_logps"] for side in ("chosen", "rejected") if trainer.precompute_ref_logps]
+
+        def measure() -> None:
+            scored, prompts = completions()
+            logps, reference = self._summed(scored.logprobs, scored.mask), scored.ref_logprobs
+            ref_logps = torch.cat(precomputed) if reference is None else self._summed(reference, scored.mask)
+            weights = dict(zip(trainer.loss_types, trainer.loss_weights, strict=True))
+            losses = None
+            if self.recorder._context.evaluating and self._loss_is_defined(weights):
+                losses = dpo.pair_losses(
+                    weights, logps - ref_logps, in_completion.sum(1), beta, trainer.label_smoothing
+                )
+            dpo.report_pairs(self.recorder, scored, logps, ref_logps, beta, prompts, losses, weights.get("sft", 0))
+
+        return measure
 
     def _summed(self, logprobs: Tensor, mask: Tensor) -> Tensor:
         if self.trainer.ld_alpha is None:
@@ -89,6 +101,7 @@ class DPO(_Listening):
         self._unchanged = all(
             method is getattr(self.stock, name, ...) for name, method in zip(methods, own, strict=True)
         )
+        self._unchanged &= vars(self.trainer.accelerator).keys().isdisjoint(_GATHERS)
         return super().wrappers()
 
     @cached_property
@@ -104,6 +117,16 @@ class DPO(_Listening):
     @contextmanager
     def _local_gathers(self) -> Iterator[None]:
         """The bus does the real reduction, so TRL's own gathers can stay on this rank."""
+        attributes = vars(self.trainer.accelerator)
+        attributes.update(self._stand_ins)
+        try:
+            yield
+        finally:
+            for name in self._stand_ins:
+                del attributes[name]
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, Callable[..., Any]]:
         accelerator, loss_code = self.trainer.accelerator, self.trainer._compute_loss.__code__
 
         def skipping(gather: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,15 +136,7 @@ class DPO(_Listening):
 
             return local
 
-        names, attributes = ("gather", "gather_for_metrics"), vars(accelerator)
-        before = {name: attributes[name] for name in names if name in attributes}
-        attributes.update({name: skipping(getattr(accelerator, name)) for name in names})
-        try:
-            yield
-        finally:
-            for name in names:
-                del attributes[name]
-            attributes.update(before)
+        return {name: skipping(getattr(accelerator, name)) for name in _GATHERS}
 
     def counted(self, tokens: int, training: bool) -> None:
         if training and not self.audit:
@@ -133,12 +148,8 @@ class KTO(_Listening):
 
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
         outputs = outputs[1::2] if self.trainer.calculate_KL else outputs  # each model's first pass is for the KL
-        scored, prompts = self._completions(inputs, outputs[0])
-        if self.trainer.precompute_ref_logps:
-            ref_logps = inputs["ref_logps"]
-        else:
-            scored.ref_logprobs = per_token(outputs[1], scored.ids, scored.mask, extras=False)["logprobs"]
-            ref_logps = scored.layout.sum(scored.ref_logprobs)
+        scored, prompts = self._completions(inputs, outputs)()
+        ref_logps = inputs["ref_logps"] if scored.ref_logprobs is None else scored.layout.sum(scored.ref_logprobs)
         desirable = torch.as_tensor(inputs["label"], device=ref_logps.device).bool()
         sequences.report_unpaired(self.recorder, scored, ref_logps, desirable, self.trainer.beta, prompts)
 
@@ -148,11 +159,10 @@ class SFT(_Listening):
         trainer, batch, ids = self.trainer, self.recorder._batch, inputs["input_ids"]
         layout = batch.layout if batch is not None and batch.layout is not None else SequenceLayout.from_batch(inputs)
         report_work(self.recorder, layout.mask)
-        targets = inputs["labels"][:, 1:]
-        mask = targets != IGNORED_LABEL
+        labelled = inputs["labels"] != IGNORED_LABEL
         output = next((output for output in outputs if getattr(output, "log_probs", None) is not None), outputs[0])
-        fields = {name: pad(values, (1, 0)) for name, values in per_token(output, targets, mask).items()}
-        scored = Scored(layout, ids, pad(mask, (1, 0)) & layout.mask, **fields)
+        fields = {name: pad(values, (1, 0)) for name, values in per_token(output, inputs["labels"], labelled).items()}
+        scored = Scored(layout, ids, pad(labelled[:, 1:], (1, 0)) & layout.mask, **fields)
         losses = -self._taken(scored.logprobs)
         if trainer.args.loss_type == "dft":
             losses = losses * scored.logprobs.exp()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.adapters.base import Adapter, Later
 from metricsbus.layout import SequenceLayout
 from metricsbus.measures import grpo, rollouts
 from metricsbus.measures.tokens import Scored, report_work
@@ -17,6 +17,12 @@ from metricsbus.recording.rows import RESERVED
 
 #: Rides through TRL's shuffle of a rollout, to say which of its rows each microbatch has.
 _PLACES = "metricsbus_places"
+#: Older releases work the sampler correction out with the rollout, and pass it on under this name.
+_CORRECTED = "importance_sampling_ratio"
+_NEEDED = (
+    *("prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages", "old_logps", _CORRECTED),
+    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+)
 _HEARD = ("_generate", "_calculate_rewards", "_get_per_token_logps_and_entropies")
 
 
@@ -37,7 +43,10 @@ class _Rollouts(Adapter):
 
             return hear
 
-        own = {"_generate_and_score_completions": self._roll_out, "_log_completion_extra": self._add_column}
+        own: dict[str, Any] = {
+            "_generate_and_score_completions": self._roll_out,
+            "_log_completion_extra": self._add_column,
+        }
         return super().wrappers() | own | {name: hearing(name) for name in _HEARD}
 
     @contextmanager
@@ -102,15 +111,22 @@ class _Rollouts(Adapter):
         rollouts.report_rewards(recorder, names, rewards.clone(), weights, group, start, advantages, lengths, plain)
         self._report_more(calls, output, rewards[start : start + size], group)
 
-    def _report_update(self, inputs: dict[str, Any], passes: list[tuple[Any, Any]]) -> None:
-        logprobs, entropy = passes[0][1][:2]
-        report_work(self.recorder, torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1), new=False)
-        mask = inputs["completion_mask"] != 0
-        mask = mask & (inputs["tool_mask"] != 0) if "tool_mask" in inputs else mask
-        scored = Scored(SequenceLayout._by_row(mask), inputs["completion_ids"], mask, self._taken(logprobs), entropy)
-        objective, terms, defined = self._terms(scored, inputs)
-        exact_loss = defined and self.recorder._context.evaluating and not self.trainer.aux_loss_enabled
-        grpo.report_update(self.recorder, objective, scored, terms, exact_loss)
+    def _report_update(self, given: dict[str, Any], passes: list[tuple[Any, Any]]) -> Later:
+        logprobs, entropy = map(self._taken, passes[0][1][:2])
+        inputs = {name: given[name] for name in _NEEDED if name in given}  # no images
+        recorder, objective, completions = self.recorder, self._objective(inputs), self.recorder._context.completions
+
+        def measure() -> None:
+            report_work(recorder, torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1), new=False)
+            mask = inputs["completion_mask"] != 0
+            mask = mask & (inputs["tool_mask"] != 0) if "tool_mask" in inputs else mask
+            scored = Scored(SequenceLayout._by_row(mask), inputs["completion_ids"], mask, logprobs, entropy)
+            scored.ref_logprobs = inputs.get("ref_per_token_logps")
+            exact_loss = recorder._context.evaluating and not self.trainer.aux_loss_enabled and self._defined(inputs)
+            terms = self._terms(objective, scored, inputs)
+            grpo.report_update(recorder, objective, scored, terms, exact_loss, completions)
+
+        return measure
 
     def _written(self, generated: Any) -> Any:
         """For each completion, which tokens the model wrote, if a tool wrote others."""
@@ -123,8 +139,14 @@ class _Rollouts(Adapter):
     def _report_more(self, calls: Any, output: dict[str, Any], rewards: torch.Tensor, group: int) -> None:
         pass
 
-    def _terms(self, scored: Scored, inputs: dict[str, Any]) -> tuple[grpo.Objective, grpo.Terms, bool]:
-        """Also says whether these terms make up the trainer's loss, whatever the split."""
+    def _objective(self, inputs: dict[str, Any]) -> grpo.Objective:
+        raise NotImplementedError
+
+    def _terms(self, objective: grpo.Objective, scored: Scored, inputs: dict[str, Any]) -> grpo.Terms:
+        raise NotImplementedError
+
+    def _defined(self, inputs: dict[str, Any]) -> bool:
+        """Whether the terms make up the trainer's loss, whatever the split."""
         raise NotImplementedError
 
 
@@ -137,11 +159,10 @@ class GRPO(_Rollouts):
             self.trainer.scale_rewards != "batch" and self.trainer.multi_objective_aggregation == "sum_then_normalize"
         )
 
-    def _terms(self, scored: Scored, inputs: dict[str, Any]) -> tuple[grpo.Objective, grpo.Terms, bool]:
+    def _objective(self, inputs: dict[str, Any]) -> grpo.Objective:
         trainer, args = self.trainer, self.trainer.args
         corrected = trainer.use_vllm and trainer.vllm_importance_sampling_correction
-        ahead = "importance_sampling_ratio" in inputs  # older releases work the correction out with the rollout
-        objective = grpo.Objective(
+        return grpo.Objective(
             trainer.loss_type,
             trainer.epsilon_low,
             trainer.epsilon_high,
@@ -150,16 +171,20 @@ class GRPO(_Rollouts):
             trainer.beta,
             args.use_bias_correction_kl,
             trainer.max_completion_length,
-            trainer.vllm_importance_sampling_mode if corrected and not ahead else None,
+            trainer.vllm_importance_sampling_mode if corrected and _CORRECTED not in inputs else None,
             args.vllm_importance_sampling_clip_min,
             args.vllm_importance_sampling_clip_max,
         )
-        scored.ref_logprobs = inputs.get("ref_per_token_logps")
+
+    def _terms(self, objective: grpo.Objective, scored: Scored, inputs: dict[str, Any]) -> grpo.Terms:
         earlier = (inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps"))
-        extras = trainer.top_entropy_quantile < 1 or trainer.off_policy_mask_threshold is not None or ahead
-        defined = trainer.loss_type in ("grpo", "dr_grpo", "dapo", "cispo") and self._groups_decide()
-        defined = defined and not extras and not trainer._entropy_bonus_enabled
-        return objective, grpo.token_terms(objective, scored, inputs["advantages"], *earlier), defined
+        return grpo.token_terms(objective, scored, inputs["advantages"], *earlier)
+
+    def _defined(self, inputs: dict[str, Any]) -> bool:
+        trainer = self.trainer
+        masked = trainer.top_entropy_quantile < 1 or trainer.off_policy_mask_threshold is not None
+        extras = masked or trainer._entropy_bonus_enabled or _CORRECTED in inputs
+        return trainer.loss_type in ("grpo", "dr_grpo", "dapo", "cispo") and self._groups_decide() and not extras
 
 
 class RLOO(_Rollouts):
@@ -180,11 +205,15 @@ class RLOO(_Rollouts):
             flat = rollouts.no_signal(total.view(-1, group))
             self.recorder._own("mean", "frac_reward_zero_std", flat.repeat_interleave(group))
 
-    def _terms(self, scored: Scored, inputs: dict[str, Any]) -> tuple[grpo.Objective, grpo.Terms, bool]:
-        objective = grpo.Objective("grpo", self.trainer.epsilon_low, self.trainer.epsilon_high)
+    def _objective(self, inputs: dict[str, Any]) -> grpo.Objective:
+        return grpo.Objective("grpo", self.trainer.epsilon_low, self.trainer.epsilon_high)
+
+    def _terms(self, objective: grpo.Objective, scored: Scored, inputs: dict[str, Any]) -> grpo.Terms:
         ratio = ((scored.logprobs * scored.mask).sum(1) - inputs["old_logps"]).exp()
-        loss = grpo.clipped_loss(objective, ratio, ratio, inputs["advantages"])
-        return objective, grpo.Terms(loss, ratio, inputs["advantages"]), not self.trainer.normalize_advantages
+        return grpo.Terms(grpo.clipped_loss(objective, ratio, ratio, inputs["advantages"]), ratio, inputs["advantages"])
+
+    def _defined(self, inputs: dict[str, Any]) -> bool:
+        return not self.trainer.normalize_advantages
 
 
 class OnlineDPO(Adapter):
