@@ -1,6 +1,7 @@
 """The ``metricsbus`` command. Each subcommand imports what it needs, so that ``--help`` is quick."""
 
 import argparse
+import io
 import shlex
 import shutil
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples hold any text, whatever the terminal's encoding
     try:
         options.run(options)
     except ModuleNotFoundError as error:

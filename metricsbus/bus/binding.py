@@ -15,7 +15,7 @@ from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 from metricsbus.bus.session import Session
-from metricsbus.recording.recorder import Tracked
+from metricsbus.recording.loader import Tracked
 
 #: A wrapper takes the method that it wraps, then that method's arguments.
 Wrapper = Callable[..., Any]

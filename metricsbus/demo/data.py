@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import json
 import tempfile
 from pathlib import Path
@@ -59,13 +60,14 @@ def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, Any]]:
             return Dataset.from_parquet(str(copy), cache_dir=folder).to_list()
         if suffix not in (".csv", ".tsv", ".txt"):
             raise ValueError(f"expected a {_KINDS}")
-        separator, header, body = _table(_decoded(path.read_bytes()), needed)
+        separator, spaced, header, body = _table(_decoded(path.read_bytes()), needed)
         if not body.strip():
             return []
         copy.write_text(body, encoding="utf-8", newline="")
         # Everything is text: "007" is not 7, and "NA" is not missing.
         names = [str(number) for number in range(len(header))]
         options = {"sep": separator, "names": names, "header": None, "na_filter": False, "index_col": False}
+        options["skipinitialspace"] = spaced
         features = Features(dict.fromkeys(names, Value("string")))
         table = Dataset.from_csv(str(copy), features=features, cache_dir=folder, **options)
         return [
@@ -74,14 +76,12 @@ def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, Any]]:
 
 
 def _decoded(data: bytes) -> str:
-    for mark, encoding in ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"), (b"", "utf-8-sig")):
-        if data.startswith(mark):
-            try:
-                return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-            except UnicodeDecodeError as error:
-                line = data[: error.start].count(b"\n") + 1
-                raise ValueError(f"line {line} is not {encoding[:6].strip('-').upper()}; save it as UTF-8") from None
-    raise AssertionError
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line} is not {encoding.upper()}; save it as UTF-8") from None
 
 
 def _json(text: str) -> list[dict[str, Any]]:
@@ -99,8 +99,8 @@ def _json(text: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _table(text: str, needed: tuple[str, ...]) -> tuple[str, list[str], str]:
-    """The separator, the header and what follows it. The header is the early line that has most of our columns."""
+def _table(text: str, needed: tuple[str, ...]) -> tuple[str, bool, list[str], str]:
+    """The separator, whether a space follows it, the header, and the rest. The header has most of our columns."""
     lines = text.split("\n")
     readings = [
         (
@@ -115,11 +115,12 @@ def _table(text: str, needed: tuple[str, ...]) -> tuple[str, list[str], str]:
     if repeated := [name for name in needed if header.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]!r}")
     body = "\n".join(lines[number + 1 :])
-    reader = csv.reader(body.splitlines(keepends=True), delimiter=separator)
+    spaced = f"{separator} " in lines[number]  # otherwise a leading space is part of the text
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=spaced)
     for cells in reader:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"line {number + 1 + reader.line_num} has more cells than the header; quote its text")
-    return separator, header, body
+    return separator, spaced, header, body
 
 
 def _name(column: str) -> str:

@@ -15,7 +15,7 @@ from metricsbus.recording.statistics import Name, State, Table
 
 DIAGNOSTICS = ("groups", "lengths", "histograms", "sampler", "pairs", "throughput", "stderr", "tokens")
 #: Matches the keys that are ours, and so have no value of TRL's to be compared with.
-OWN_KEY = re.compile(r"^(groups|margin|nonfinite|pairs|sampler|throughput)/|^pass_at_|/stderr$|_length_(right|wrong)$")
+OWN_KEY = re.compile(r"^(groups|nonfinite|pairs|sampler|throughput)/|^pass_at_|/stderr$|_length_(right|wrong)$")
 
 #: The loss is the sum of these two means, where they are recorded.
 LOSS, TOKEN_LOSS = "~loss", "~token_loss"

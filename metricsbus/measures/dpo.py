@@ -87,7 +87,7 @@ def report_pairs(
             own("std", context.LENGTH_GAP, gap, margin.isfinite())
             own("std", context.MARGIN_PLUS_GAP, wide(margin) + gap)
         if "histograms" in on.diagnostics:
-            own("histogram", "margin", margin)
+            own("histogram", "pairs/margin", margin)
         if "stderr" in on.diagnostics and on.evaluating:
             own("stderr", "rewards/margins/stderr", margin)
             own("stderr", "rewards/accuracies/stderr", wins)

@@ -19,22 +19,21 @@ class CompletionColumn(cells.Column):
     """A rollout's completions. Their per-token values come later, from the first update that uses each."""
 
     def __init__(self, ids: Sequence[int], tokens: Sequence[Sequence[int]], originals: Sequence[Any] | None) -> None:
-        self._places = {ident: place for place, ident in enumerate(ids)}
-        self._tokens, self._originals = tokens, originals
-        self._scored: dict[int, tuple[cells.TokenColumn, int]] = {}
+        self._ids, self._tokens, self._originals = ids, tokens, originals
+        self._updates: list[tuple[Sequence[int], cells.TokenColumn]] = []
 
     def attach(self, ids: Sequence[int], column: cells.TokenColumn) -> None:
-        for sequence, ident in enumerate(ids):
-            if ident in self._places:
-                self._scored.setdefault(self._places[ident], (column, sequence))
+        if sum(len(earlier) for earlier, _ in self._updates) < len(self._ids):  # after that the rollout is reused
+            self._updates.append((ids, column))
 
     def read(self, places: Sequence[int]) -> list[Any]:
+        used = {ident: (column, row) for ids, column in self._updates[::-1] for row, ident in enumerate(ids)}
         found = []
         for place in places:
             shown = None if self._originals is None else cells.plain(self._originals[place])
             cell = cells.Tokens(np.array(self._tokens[place], dtype=np.int32), {}, shown)
-            if place in self._scored:
-                column, sequence = self._scored[place]
+            if self._ids[place] in used:
+                column, sequence = used[self._ids[place]]
                 [scored] = column.read([sequence])
                 whole = len(scored.ids) == len(cell.ids) or (shown is not None and len(scored.ids))
                 cell = scored._replace(original=shown) if whole else cell
@@ -95,7 +94,7 @@ def report_completions(
         recorder._own("mean", "completions/clipped_ratio", ~ended)
         if "histograms" in on.diagnostics:
             recorder._own("distribution", "hist/length", sizes)
-        recorder.sum(context.NEW_TOKENS, sum(lengths) + sum(map(len, prompt_ids)), per_example=False)
+        recorder._record("sum", context.NEW_TOKENS, sum(lengths) + sum(map(len, prompt_ids)), per_example=False)
     if recorder._max_samples:
         on.completions = CompletionColumn(batch.ids, completion_ids, completions)
         columns = {"prompt": prompts, "completion": on.completions, "length": lengths, "finish_reason": finish_reasons}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch import Tensor
 from metricsbus.layout import SequenceLayout
 from metricsbus.recording import keys
 from metricsbus.recording.columns import Columns
+
+#: An example's id is its place in the data. Higher bits tell apart ranks that have no common order, the sequences
+#: of one packed row, and several table rows of one example.
+RANK_BIT, SEQUENCE_BIT, REPEAT_BIT = 32, 44, 56
 
 
 @dataclass(eq=False)
@@ -39,7 +44,7 @@ class Batch:
 
     def repeated(self, times: int) -> "Batch":
         """Each example ``times`` in a row, as when a prompt gets a group of completions."""
-        if times != 1 and times not in self._repeats:  # kept, since a batch's sample columns join by its identity
+        if times != 1 and times not in self._repeats:
             ids = [ident * times + copy for ident in self.ids for copy in range(times)]
             rows = [row for row in self.rows for _ in range(times)]
             self._repeats[times] = Batch(ids, self.real * times, self.columns, rows)
@@ -51,6 +56,10 @@ class Batch:
         if any(place >= self.real for place in places[:real]):
             raise ValueError("filler examples must stay behind the real ones.")
         return Batch([self.ids[place] for place in places], real, self.columns, [self.rows[place] for place in places])
+
+    def shuffled(self, places: Tensor) -> "Batch":
+        """``taken`` for a batch with no filler. ``places`` is read only if something asks which the examples are."""
+        return Batch(_Picked(self.ids, places), places.shape[0], self.columns, _Picked(self.rows, places))
 
     def laid_out(self, layout: SequenceLayout | None) -> "Batch":
         """The same examples, as the sequences of ``layout``: one for each, or two."""
@@ -75,6 +84,21 @@ class Batch:
         if column not in self._labels:
             self._labels[column] = [keys.label(value) for value in self.column(column)]
         return self._labels[column]
+
+
+class _Picked(Sequence[int]):
+    def __init__(self, items: Sequence[int], places: Tensor) -> None:
+        self._items, self._places = items, places
+
+    @cached_property
+    def _picked(self) -> list[int]:
+        return [self._items[place] for place in self._places.tolist()]
+
+    def __len__(self) -> int:
+        return self._places.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._picked[index]
 
 
 def count_rows(data: Any) -> int | None:

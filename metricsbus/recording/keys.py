@@ -12,12 +12,12 @@ HIDDEN = "~"
 _FORBIDDEN = re.compile(r"[^A-Za-z0-9_\-./]+")
 
 
-def check_key(key: object) -> None:
+def check_users_key(key: object) -> None:
     if not isinstance(key, str):
         raise TypeError(f"a metric's key is a string, and comes first; got {type(key).__name__}.")
     if len(key) > MAX_KEY_LENGTH:
         raise ValueError(f"the key {key[:40]!r}... has {len(key)} characters; the limit is {MAX_KEY_LENGTH}.")
-    if not key or _FORBIDDEN.search(key.removeprefix(HIDDEN)):
+    if not key or _FORBIDDEN.search(key):
         raise ValueError(f"the key {key!r} may use only letters, digits and _-./; try {clean(key)!r}.")
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, SkipBatchSampler
@@ -11,12 +11,27 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from metricsbus.layout import BOUNDARY_FIELDS, SequenceLayout
 from metricsbus.notices import Notices
-from metricsbus.recording.batch import Batch, count_rows
+from metricsbus.recording.batch import RANK_BIT, SEQUENCE_BIT, Batch, count_rows
 from metricsbus.recording.columns import Columns, Source
 from metricsbus.recording.exchange import Ranks
 
-#: Keeps the ids of the sequences of one packed row apart.
-_SEQUENCE_BIT = 40
+T = TypeVar("T")
+
+
+class Tracked(Generic[T]):
+    """A loader, iterated through ``passes``; its length and attributes are the loader's."""
+
+    def __init__(self, loader: Any, passes: Callable[[Any], Iterator[T]]) -> None:
+        self._loader, self._passes = loader, passes
+
+    def __iter__(self) -> Iterator[T]:
+        return self._passes(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
 
 class Follower:
@@ -87,8 +102,11 @@ class Follower:
         columns = Columns(data, collated, self._source, indices)
         layout = None
         if isinstance(data, Mapping) and any(torch.is_tensor(data[name]) for name in BOUNDARY_FIELDS if name in data):
-            layout = SequenceLayout.from_batch(data, self.pad_token_id)
-            layout = layout if layout.packed else None
+            try:
+                layout = SequenceLayout.from_batch(data, self.pad_token_id)
+                layout = layout if layout.packed else None
+            except ValueError as error:  # a model may mean something else by these fields
+                self.notices.warn("layout", f"each row of a batch counts as one example, since {error}")
         first_axis = count_rows(data)
         size = first_axis if layout is None else len(layout)
         rows = len(indices or collated or ()) or self._expected_rows(first_axis, size)
@@ -99,6 +117,8 @@ class Follower:
 
         first = self.position + self.ranks.shard * rows
         self.position += self.ranks.shards * rows
+        if self.ranks.shards > 1 and not self._dispatched and rows != self._even_rows():
+            first += self.ranks.shard + 1 << RANK_BIT  # other ranks' batches have other sizes, so places would overlap
         real = self._real_rows(rows) if getattr(self.loader, "end_of_dataloader", False) else rows
         counts = None
         if layout is not None and size != rows:
@@ -113,7 +133,7 @@ class Follower:
             if 0 < real < rows:
                 self._unidentified(f"its {rows} rows became {size} examples")
             counts, real = [size], min(real, 1)
-        ids = [first + row + (place << _SEQUENCE_BIT) for row, count in enumerate(counts) for place in range(count)]
+        ids = [first + row + (place << SEQUENCE_BIT) for row, count in enumerate(counts) for place in range(count)]
         origins = [row for row, count in enumerate(counts) for _ in range(count)]
         return Batch(ids, sum(counts[:real]), columns, origins, layout)
 
@@ -121,10 +141,12 @@ class Follower:
         """The dataset rows in a batch whose making was not heard."""
         if self._dispatched:
             return first_axis
-        shard = self._shard
-        if shard is not None and shard.batch_size and getattr(shard, "even_batches", True):
-            return shard.batch_size // shard.num_processes if shard.split_batches else shard.batch_size
-        return size
+        return (getattr(self._shard, "even_batches", self._shard is not None) and self._even_rows()) or size
+
+    def _even_rows(self) -> int | None:
+        """The rows in a full batch, if the loader has such a number."""
+        size = getattr(self._base if self._shard is None else self._shard, "batch_size", None)
+        return size // self.ranks.shards if size and getattr(self._shard, "split_batches", False) else size
 
     def _real_rows(self, rows: int) -> int:
         """How many rows of this rank's last batch are not filler."""
@@ -132,6 +154,9 @@ class Follower:
         if self._dispatched:
             left = self.loader.remainder
             return rows if self.loader._drop_last or left == rows * self.ranks.shards else self._share(left, rows)
+        balancing: Any = getattr(shard, "batch_sampler", None)  # the Trainer's batch_rebalance repeats rows by itself
+        if getattr(balancing, "has_tail", False) and balancing.remainder < balancing.dp_size * balancing.grad_accum:
+            self._unidentified("its batch sampler shuffles them in")
         if shard is None or shard.num_processes == 1 or shard.drop_last or not getattr(shard, "even_batches", True):
             return rows
         if isinstance(shard, BatchSamplerShard) and shard.batch_size is None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from metricsbus.notices import Notices
 from metricsbus.recording import keys, rows, values
-from metricsbus.recording.batch import Batch
+from metricsbus.recording.batch import RANK_BIT, Batch
 from metricsbus.recording.exchange import Parcel, Ranks, exchange
-from metricsbus.recording.loader import Follower
+from metricsbus.recording.loader import Follower, Tracked
 from metricsbus.recording.logs import Logs, summarise
 from metricsbus.recording.render import Renderer
 from metricsbus.recording.samples import Chunk, final
@@ -27,6 +27,13 @@ SliceBy = str | Mapping[str, Sequence[Any]] | None
 _WHOLE: SliceBy = {}
 
 _backward_pass = torch._C._current_graph_task_id
+_compiling = torch.compiler.is_dynamo_compiling
+
+
+@torch._disable_dynamo  # as torch.compiler.disable, without importing the compiler
+def _untraced(function: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A graph break. Traced, the recorder's changing state would have the caller recompiled at every step."""
+    function(*args, **kwargs)
 
 
 def _reduction(name: str, summary: str) -> Callable[..., None]:
@@ -40,19 +47,23 @@ def _reduction(name: str, summary: str) -> Callable[..., None]:
         per_example: bool = True,
         slice_by: SliceBy = None,
     ) -> None:
+        if self is IDLE:
+            return
+        if _compiling():
+            return _untraced(record, self, key, value, mask, weight, per_example=per_example, slice_by=slice_by)
         window, batch = self._window, self._batch
+        if type(key) is not str or window.reductions.get(key) != name:
+            keys.check_users_key(key)
+            window.declare(key, name)
         # The usual call: one tensor with a value for each example, and nothing to leave out.
         if (
             type(value) is Tensor
             and mask is weight is slice_by is self._slice_by is self._probe is None
             and batch is not None
             and value.shape == batch.plain
-            and type(key) is str
             and value.dtype in _PLAIN_TYPES
             and _backward_pass() == -1
         ):
-            if window.reductions.get(key) != name:
-                window.declare(key, name)
             window.add_copy(key, value)
         else:
             self._record(name, key, value, mask, weight, per_example, slice_by)
@@ -102,11 +113,13 @@ class Recorder:
 
     def samples(self, **columns: Any) -> None:
         """Add a table row for each example, or more columns to the batch's rows. ``score`` ranks them."""
-        if self._max_samples and not (_backward_pass() != -1 and values.recomputing()):
+        if self is not IDLE and _compiling():
+            _untraced(self.samples, **columns)
+        elif self._max_samples and not (_backward_pass() != -1 and values.recomputing()):
             batch = self._batch or self._fitted(rows.length(columns))
             self._rows(batch, *rows.checked(columns, batch))
 
-    def track(self, loader: Iterable[T]) -> "Tracked[T]":
+    def track(self, loader: Iterable[T]) -> Tracked[T]:
         """Iterate over a prepared loader, leaving out the rows that only fill its last batch."""
         return Tracked(loader, self._tracking)
 
@@ -181,7 +194,7 @@ class Recorder:
             self._notices.warn("filler", f"cannot tell which of {size} values are filler in a batch of {batch.size}.")
         # Rows that no batch accounts for are numbered by rank.
         self._loose += size
-        return Batch.of(size, (self._ranks.index + 1 << 32) + self._loose - size)
+        return Batch.of(size, (self._ranks.index + 1 << RANK_BIT) + self._loose - size)
 
     def _record(
         self,
@@ -194,7 +207,7 @@ class Recorder:
         slice_by: SliceBy = None,
     ) -> None:
         window = self._window
-        if type(key) is not str or window.reductions.get(key) != reduction:
+        if window.reductions.get(key) != reduction:
             window.declare(key, reduction)
         if value is None or (_backward_pass() != -1 and values.recomputing()):
             return
@@ -266,31 +279,11 @@ def _owned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.ndim == 1 else tensor.clone(memory_format=torch.contiguous_format).view(-1)
 
 
-class Tracked(Generic[T]):
-    """A loader, iterated through ``passes``; its length and attributes are the loader's."""
-
-    def __init__(self, loader: Any, passes: Callable[[Any], Iterator[T]]) -> None:
-        self._loader, self._passes = loader, passes
-
-    def __iter__(self) -> Iterator[T]:
-        return self._passes(self._loader)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-
 class _Idle(Recorder):
     """What ``current()`` gives when nothing is listening."""
 
     def __init__(self) -> None:
-        self._window, self._batch, self._slice_by, self._probe, self._context = Window(), None, None, None, None
         self._max_samples = 0
-
-    def _record(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     def _tracking(self, loader: Iterable[T]) -> Iterator[T]:
         return iter(loader)

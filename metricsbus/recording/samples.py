@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metricsbus.recording import cells
+from metricsbus.recording.batch import REPEAT_BIT, SEQUENCE_BIT
 
 #: Rows are weeded out once this many batches of them are held.
 MAX_CHUNKS = 64
@@ -46,7 +47,7 @@ def candidates_of(rows: Sequence[Row]) -> np.ndarray:
 def final(rows: Sequence[Row], limit: int, spare: bool = False) -> list[Row]:
     """The chosen rows, in the order of the data."""
     kept = [row for row, keep in zip(rows, choose(candidates_of(rows), limit, spare), strict=True) if keep]
-    kept.sort(key=lambda row: (row[0][0] & 0xFFFFFFFFFF, row[0][0], row[1]))
+    kept.sort(key=lambda row: (row[0][0] % 2**SEQUENCE_BIT, row[0][0], row[1]))
     return kept if spare else kept[:limit]
 
 
@@ -92,18 +93,14 @@ class SampleBuffer:
         """The chunk that these columns belong in: the batch's own, unless it has one of them already."""
         repeats = 0
         for chunk in reversed(self._fresh):
-            if chunk.ids is ids and chunk.columns.keys().isdisjoint(names):
-                return chunk
-            if len(chunk.ids) != len(ids) or (chunk.ids[0] ^ ids[0]) & (2**52 - 1):
+            if len(chunk.ids) != len(ids) or (chunk.ids[0] - ids[0]) % 2**REPEAT_BIT:
                 break
+            if chunk.columns.keys().isdisjoint(names):
+                return chunk
             repeats += 1
-        if len(self._fresh) >= MAX_CHUNKS and not repeats:
+        if len(self._fresh) >= MAX_CHUNKS and (not repeats or repeats >= 2 ** (63 - REPEAT_BIT) - 1):
             self._weed()
-        self._fresh.append(Chunk([ident + (repeats % 2048 << 52) for ident in ids] if repeats else ids, real))
-        if repeats >= MAX_CHUNKS:
-            latest = self._fresh.pop()
-            self._weed()
-            self._fresh.append(latest)
+        self._fresh.append(Chunk([ident + (repeats << REPEAT_BIT) for ident in ids] if repeats else ids, real))
         return self._fresh[-1]
 
     def rows(self) -> list[Row]:

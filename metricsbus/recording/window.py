@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.recording import keys, sketch
+from metricsbus.recording import sketch
 from metricsbus.recording.samples import SampleBuffer
 from metricsbus.recording.statistics import Name, Table, as_states, merge, merge_named
 
@@ -58,7 +58,6 @@ class Window:
         self._lock = threading.Lock()  # DataParallel records from several threads
 
     def declare(self, key: str, reduction: str) -> None:
-        keys.check_key(key)
         if key not in self.reductions and len(self.reductions) >= MAX_KEYS:
             raise ValueError(f"{key!r} is past the limit of {MAX_KEYS} keys a log; to split by a value, use slice_by=.")
         if (known := self.reductions.setdefault(key, reduction)) != reduction:
@@ -117,7 +116,7 @@ class Window:
             for (key, device, _, weighted), stream in list(self.streams.items()):
                 if items := _taken(stream):
                     values, weights = (items, None) if weighted is None else zip(*items, strict=True)
-                    piles[float64_device(device)].add(key, torch.cat(values), weights and torch.cat(weights))
+                    piles[float64_device(device)].add(key, torch.cat(values), torch.cat(weights) if weights else None)
             for key, values, weights, slices in _taken(self._sliced):
                 piles[float64_device(values.device)].add(key, values, weights, slices)
             if numbers := _taken(self._numbers):

@@ -13,7 +13,7 @@ _HEALTH = {
 #: For each section, its charts. A chart is the keys that it draws, in which * stands for any text.
 CHARTS = {
     "dpo": {
-        "Preference": ["rewards/accuracies", "rewards/margins", "rewards/chosen rewards/rejected", "margin/p*"],
+        "Preference": ["rewards/accuracies", "rewards/margins", "rewards/chosen rewards/rejected", "pairs/margin/p*"],
         "Policy": [
             "logps/chosen logps/rejected",
             "pairs/chosen_below_reference",
@@ -36,7 +36,7 @@ CHARTS = {
         **_HEALTH,
     },
 }
-HISTOGRAMS = {"dpo": ["margin"], "grpo": ["hist/reward", "hist/advantage", "hist/length"]}
+HISTOGRAMS = {"dpo": ["pairs/margin"], "grpo": ["hist/reward", "hist/advantage", "hist/length"]}
 
 
 def build_workspace(target: str, kind: str) -> Any:

@@ -177,10 +177,10 @@ def test_margin_quantiles_and_work_counters(tmp_path):
     margins = [oracle.dpo(tiny.model(), tiny.model(1), [row])["rewards/margins"] for row in rows]
     for name, share in (("p10", 0.1), ("p50", 0.5), ("p90", 0.9)):
         expected = np.quantile(margins, share, method="inverted_cdf")
-        assert evaluated[f"eval_margin/{name}"] == pytest.approx(expected, rel=0.0101)
+        assert evaluated[f"eval_pairs/margin/{name}"] == pytest.approx(expected, rel=0.0101)
     lengths = [len(row["prompt_ids"] + row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
     assert windows(trainer)[0]["num_tokens"] == evaluated["eval_num_tokens"] == sum(lengths)
     assert evaluated["eval_throughput/padding_share"] == pytest.approx(1 - sum(lengths) / (26 * max(lengths)))
     assert evaluated["eval_throughput/token_imbalance"] == 1
     assert evaluated["eval_throughput/tokens_per_second"] >= sum(lengths) / (evaluated["eval_runtime"] + 1e-3)
-    assert sum(lines(tmp_path, split="eval")[0]["histograms"]["eval_margin"]["counts"]) == 13
+    assert sum(lines(tmp_path, split="eval")[0]["histograms"]["eval_pairs/margin"]["counts"]) == 13

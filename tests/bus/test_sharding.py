@@ -6,7 +6,7 @@ from accelerate import Accelerator, ParallelismConfig
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from metricsbus import MetricsMixin, Recorder
 from metricsbus.bus.callback import _session_of
@@ -137,3 +137,20 @@ def test_torch_compile_gets_no_added_break_or_recompile(tmp_path):
     [(bare, watched)] = run_ranks(1, compiled, tmp_path)
     assert bare == watched and bare[0] > 0
     assert lines(tmp_path)[0]["exactness"]["rewards/margins"] == "exact"
+
+
+def rebalanced(out):
+    rows = [{"input_ids": [2] * (1 + n % 4), "labels": [2] * (1 + n % 4)} for n in range(9)]
+    args = tiny.arguments(TrainingArguments, out, num_train_epochs=1, per_device_train_batch_size=4)
+    args.train_sampling_strategy = "batch_rebalance"
+    collator = DataCollatorForSeq2Seq(tiny.tokenizer())
+    with notices() as heard:
+        Counting(tiny.model(), args, collator, train_dataset=rows).train()
+    return heard
+
+
+@pytest.mark.trl_latest
+def test_filler_that_a_batch_sampler_adds_by_itself_warns_once(tmp_path):
+    for heard in run_ranks(2, rebalanced, tmp_path):
+        assert len(heard) == 1 and "cannot tell which rows" in heard[0]
+    assert len(lines(tmp_path, "samples")) == 10

@@ -19,6 +19,7 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
         ("a.JSONL", ("\n" + JSONL.replace("\n", "\r\n\r\n")).encode("utf-8-sig")),
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-16")),
         ("a [1].csv", CSV.encode()),
+        ("a.csv", 'answer, prompt\n007, "Say ""é"", then\nstop"\nNA, 2024-01-02\n'.encode()),
         (
             "a.csv",
             ("My data\n\n" + CSV.replace("prompt,answer", " Prompt ,ANSWER,") + ",,\n")

@@ -99,6 +99,7 @@ def test_any_number_comes_out_as_a_plain_float_with_every_digit():
         (lambda m: m.mean("x", [1, 2, 3], weight=-1), ValueError, "'x'.*negative"),
         (lambda m: (m.mean("x", 1), m.max("x", 1)), ValueError, r"'x'.*mean\(\).*max\(\)"),
         (lambda m: m.mean("pass@1", 1), ValueError, "'pass@1'.*'pass_1'"),
+        (lambda m: m.mean("~x", 1), ValueError, "'~x'"),
         (lambda m: m.mean("k" * 201, 1), ValueError, "limit is 200"),
         (lambda m: m.mean(torch.ones(3), "x"), TypeError, "comes first"),
         (lambda m: m.mean("x", [1, 2, 3], slice_by="nope"), ValueError, "'nope'.*known columns are x"),
@@ -199,7 +200,8 @@ def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
         """Makes the meta device act as MPS: no float64, and its values, all ones, can be copied to the host."""
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is torch.ops.aten._to_copy.default and args[0].is_meta and "cpu" in str(kwargs.get("device")):
+            copying = function.__name__.startswith(("to.", "_to_copy."))
+            if copying and args[0].is_meta and torch.device("cpu") in (*args[1:], *(kwargs or {}).values()):
                 return torch.ones(args[0].shape, dtype=args[0].dtype)
             out = function(*args, **kwargs or {})
             if isinstance(out, torch.Tensor) and out.is_meta and out.dtype == torch.float64:
@@ -254,3 +256,26 @@ def test_awkward_slice_values_stay_apart_and_make_valid_keys():
     logs = metrics.flush()
     assert len(logs) == len(labels) + 1 and {"n/by_the_source/missing", "n/by_the_source/3"} <= logs.keys()
     assert all(key.isascii() and len(key) < 100 and not set(key) & set(" +") for key in logs)
+
+
+def test_a_call_in_compiled_code_counts_and_is_not_recompiled():
+    @torch.compile(backend="eager")
+    def forward(x):
+        current().sum("x", x * 2)
+        current().samples(x=x)
+        return x + 1
+
+    metrics = Recorder()
+    for number, x in enumerate(metrics.track([torch.ones(2)] * 12)):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            forward(x)
+    logs = metrics.flush()
+    assert logs == {"x": 48} and len(logs.samples) == 24
+
+
+def test_fields_that_are_not_boundaries_warn_and_do_not_stop_the_loop():
+    metrics = Recorder()
+    with notices() as heard:
+        for _ in metrics.track([{"input_ids": torch.ones(2, 3), "position_ids": torch.ones(2, 5)}] * 2):
+            metrics.sum("rows", [1, 1])
+    assert metrics.flush() == {"rows": 4} and len(heard) == 1 and "position_ids" in heard[0]

@@ -14,7 +14,7 @@ from tests.support.readback import Markup, WandbRun, offline_wandb, tensorboard
 
 TEXT = {"dpo": "chosen", "grpo": "completion"}
 HEADLINE = {"dpo": "rewards/margins", "grpo": "reward"}
-HISTOGRAM = {"dpo": "margin", "grpo": "hist/reward"}
+HISTOGRAM = {"dpo": "pairs/margin", "grpo": "hist/reward"}
 BOTH = ["wandb", "tensorboard"]
 
 

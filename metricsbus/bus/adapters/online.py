@@ -66,7 +66,7 @@ class _Rollouts(Adapter):
         self._observe(self._report_rollout, calls, output)
         if self.failure is None and not self.recorder._context.evaluating:
             self._rollout = batch
-            output[_PLACES] = list(range(batch.size))
+            output[_PLACES] = torch.arange(batch.size)
         return output
 
     def _add_column(self, log_extra: Callable[..., Any], column: str, values: Any) -> None:
@@ -81,7 +81,7 @@ class _Rollouts(Adapter):
         if places is not None:
             inputs = {name: value for name, value in inputs.items() if name != _PLACES}
         whole = self._rollout
-        batch = self._cut(inputs) if places is None or whole is None or whole.plain is None else whole.taken(places)
+        batch = self._cut(inputs) if places is None or whole is None or whole.plain is None else whole.shuffled(places)
         with self.recorder._in(batch):
             with self._hearing() as calls:
                 result = compute(model, inputs, *args, **kwargs)

@@ -7,7 +7,7 @@ const HEADLINES = [
   "entropy", "completions/mean_length",
 ];
 // The order of the sections. Those of a user's own keys stand at the "*".
-const FAMILIES = ["nonfinite", "overview", "rewards", "groups", "margin", "pairs", "*", "other", "clip_ratio", "throughput"];
+const FAMILIES = ["nonfinite", "overview", "rewards", "groups", "pairs", "*", "other", "clip_ratio", "throughput"];
 const family = (key) => (HEADLINES.includes(key) ? "overview" : key.includes("/") ? key.split("/")[0] : "other");
 const cycle = (items, index) => items[index % items.length];
 const forPlotly = (text) => visible(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
