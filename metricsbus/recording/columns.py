@@ -58,7 +58,9 @@ class Columns:
     ) -> None:
         if rows is None and isinstance(data, list):
             rows = data
-        self._data = data if isinstance(data, Mapping) else {}
+        # Sample rows keep this alive for a while, so it holds no tensor that could not be a column, such as images.
+        fields = data.items() if isinstance(data, Mapping) else ()
+        self._data = {name: value for name, value in fields if getattr(value, "shape", ())[1:] in ((), (1,))}
         self._rows = rows
         self._source = source if indices is not None else None
         self._indices = indices or ()

@@ -93,7 +93,7 @@ class SampleBuffer:
         """The chunk that these columns belong in: the batch's own, unless it has one of them already."""
         repeats = 0
         for chunk in reversed(self._fresh):
-            if len(chunk.ids) != len(ids) or (chunk.ids[0] - ids[0]) % 2**REPEAT_BIT:
+            if len(chunk.ids) != len(ids) or any((a - b) % 2**REPEAT_BIT for a, b in zip(chunk.ids, ids, strict=True)):
                 break
             if chunk.columns.keys().isdisjoint(names):
                 return chunk

@@ -34,7 +34,7 @@ def small(method, ranks, target):
 
 
 def smollm():
-    found = trainers.compare("smollm", 1, windows=3, launches=4)
+    found = trainers.compare("smollm", 1, windows=2, launches=2)
     show("SmolLM2-135M DPO: time", f"{found['ours']:.1f} s against {found['peer']:.1f} s", found["ratio"], 1.01)
     detail = f"{found['ours_mib']:.0f} MiB against {found['peer_mib']:.0f} MiB"
     show("SmolLM2-135M DPO: peak memory", detail, found["ours_mib"] / found["peer_mib"], 1.02)

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from metricsbus import Recorder
 from metricsbus.notices import Notices
 from metricsbus.recording import samples
+from metricsbus.recording.batch import Batch
 from metricsbus.recording.cells import TokenColumn
 from metricsbus.recording.render import Renderer
 from tests.support import tiny
@@ -108,3 +109,12 @@ def test_a_failed_redaction_withholds_the_row_and_does_not_quote_it(redact):
     with notices() as heard:
         assert viewed(tiny.tokenizer(None), "hunter2", redact) == []
     assert len(heard) == 1 and "withheld" in heard[0] and "hunter2" not in json.dumps(heard)
+
+
+def test_the_same_examples_in_another_order_are_not_taken_for_one_batch():
+    metrics = Recorder()
+    for ids, columns in (([0, 1, 2], {"prompt": list("abc")}), ([0, 2, 1], {"note": list("acb")})):
+        with metrics._in(Batch(ids, 3)):
+            metrics.samples(**columns)
+    rows = metrics.flush().samples
+    assert len(rows) == 6 and all(len(row) == 1 for row in rows)
