@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from metricsbus.measures import context
-from metricsbus.measures.tokens import Scored
+from metricsbus.measures.tokens import Scored, wide
 from metricsbus.recording.recorder import Recorder
 
 LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo")
@@ -41,7 +41,8 @@ class Terms:
     """Each is per token, or ``[sequences]`` where it is defined for a sequence as a whole."""
 
     loss: Tensor
-    ratio: Tensor
+    #: None where nothing can be clipped, since the policy is still the one that made the rollout.
+    ratio: Tensor | None
     advantages: Tensor
     kl: Tensor | None = None
     #: The trainer's log-prob less the sampler's, per token; NaN where the sampler gave none.
@@ -149,20 +150,8 @@ def report_update(
             by_sequence = terms.loss if terms.loss.ndim == 1 else sequence_losses(objective, scored, terms.loss)
             record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence, sliced=True)
 
-        ratio, gain = terms.ratio, terms.advantages
-        if ratio.ndim != gain.ndim:
-            ratio, gain = (layout.spread(values) if values.ndim == 1 else values for values in (ratio, gain))
-        if objective.loss_type == "cispo":
-            record("mean", "cispo_clip_ratio", (ratio > objective.epsilon_high) & (gain > 0))
-        elif objective.loss_type in CLIPPED:
-            low = (ratio < 1 - objective.epsilon_low) & (gain < 0)
-            high = (ratio > 1 + objective.epsilon_high) & (gain > 0)
-            record("mean", "clip_ratio/region_mean", low | high)
-            lengths = layout.sum(mask) if ratio.ndim > 1 else None
-            for side, extreme, hits in (("low", "min", low), ("high", "max", high)):
-                record("mean", f"clip_ratio/{side}_mean", hits)
-                shares = hits if lengths is None else layout.sum(hits, mask) / lengths
-                recorder._own(extreme, f"clip_ratio/{side}_{extreme}", shares, None if lengths is None else lengths > 0)
+        if objective.loss_type in (*CLIPPED, "cispo"):
+            _report_clipping(recorder, objective, scored, terms)
 
         if terms.sampler_gap is not None:
             gap, known = terms.sampler_gap, mask & ~terms.sampler_gap.isnan()
@@ -179,3 +168,28 @@ def report_update(
 
     if (rollout := rollout or on.completions) is not None:
         rollout.attach(batch.ids, scored.column(recorder))
+
+
+def _report_clipping(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms) -> None:
+    """Each completion's clipped share, weighted by its tokens where the ratio is per token."""
+    layout, ratio, gain = scored.layout, terms.ratio, terms.advantages
+    lengths = layout.sum(scored.mask) if objective.level == "token" or gain.ndim > 1 else None
+    if ratio is None:
+        low = high = both = torch.zeros_like(gain)
+    else:
+        if ratio.ndim != gain.ndim:
+            ratio, gain = (layout.spread(values) if values.ndim == 1 else values for values in (ratio, gain))
+        ceiling = objective.epsilon_high + (objective.loss_type != "cispo")
+        low, high = (ratio < 1 - objective.epsilon_low) & (gain < 0), (ratio > ceiling) & (gain > 0)
+        low, high = (
+            wide(hits) if lengths is None else wide(layout.sum(hits, scored.mask)) / lengths for hits in (low, high)
+        )
+        both = low + high
+    if objective.loss_type == "cispo":
+        recorder._own("mean", "cispo_clip_ratio", high, lengths, sliced=False)
+        return
+    for side, shares in (("low", low), ("high", high), ("region", both)):
+        recorder._own("mean", f"clip_ratio/{side}_mean", shares, lengths, sliced=False)
+    has_tokens = None if lengths is None else lengths > 0
+    recorder._own("min", "clip_ratio/low_min", low, has_tokens)
+    recorder._own("max", "clip_ratio/high_max", high, has_tokens)

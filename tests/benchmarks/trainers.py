@@ -66,7 +66,7 @@ def build(name, steps):
         args = tiny.arguments(trl.DPOConfig, "out", **options)
         return trl.DPOTrainer(SMOLLM, args=args, train_dataset=pairs(2 * steps, 96))
     sizes = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    parts = {"train_dataset": pairs(3072, 32), "processing_class": tiny.tokenizer(None)}
+    parts = {"train_dataset": pairs(1536, 32), "processing_class": tiny.tokenizer(None)}
     options["gradient_accumulation_steps"] = 4
     if name == "dpo":
         args = tiny.arguments(trl.DPOConfig, "out", per_device_train_batch_size=4, **options)

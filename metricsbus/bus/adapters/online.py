@@ -178,6 +178,9 @@ class GRPO(_Rollouts):
 
     def _terms(self, objective: grpo.Objective, scored: Scored, inputs: dict[str, Any]) -> grpo.Terms:
         earlier = (inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps"))
+        unmoved = earlier[0] is earlier[1] is objective.delta is None and objective.loss_type in grpo.CLIPPED
+        if unmoved and not objective.beta and not self.recorder._context.evaluating:
+            return grpo.Terms(scored.logprobs[:0], None, inputs["advantages"])  # TRL's default; no term is logged
         return grpo.token_terms(objective, scored, inputs["advantages"], *earlier)
 
     def _defined(self, inputs: dict[str, Any]) -> bool:
@@ -206,7 +209,7 @@ class RLOO(_Rollouts):
             self.recorder._own("mean", "frac_reward_zero_std", flat.repeat_interleave(group))
 
     def _objective(self, inputs: dict[str, Any]) -> grpo.Objective:
-        return grpo.Objective("grpo", self.trainer.epsilon_low, self.trainer.epsilon_high)
+        return grpo.Objective("grpo", self.trainer.epsilon_low, self.trainer.epsilon_high, level="sequence")
 
     def _terms(self, objective: grpo.Objective, scored: Scored, inputs: dict[str, Any]) -> grpo.Terms:
         ratio = ((scored.logprobs * scored.mask).sum(1) - inputs["old_logps"]).exp()
