@@ -126,10 +126,9 @@ class Session:
             checkpoint.save(saved, Path(run_dir, f"checkpoint-{self.trainer.state.global_step}"), self.notices)
 
     def _follower(self, loader: Any) -> Follower:
-        pad_token_id = getattr(self.recorder._renderer.tokenizer, "pad_token_id", None)
         own = getattr(loader, "dataset", None)
         whole = next((whole for reduced, whole in self.whole_datasets.items() if reduced is own), None)
-        return Follower(loader, self.ranks, self.notices, pad_token_id, whole)
+        return self.recorder._follower(loader, whole)
 
     def train_batches(self, loader: Any, iterator: Iterator[Any]) -> Iterator[Any]:
         """The Trainer fetches a whole step ahead, so each batch's description waits for its turn."""

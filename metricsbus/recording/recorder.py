@@ -133,9 +133,12 @@ class Recorder:
             logs.samples = self._renderer.table(final(kept, self._max_samples))
         return logs
 
-    def _tracking(self, loader: Iterable[T]) -> Iterator[T]:
+    def _follower(self, loader: Any, dataset: Any = None) -> Follower:
         pad_token_id = getattr(self._renderer.tokenizer, "pad_token_id", None)
-        follower = Follower(loader, self._ranks, self._notices, pad_token_id)
+        return Follower(loader, self._ranks, self._notices, pad_token_id, dataset)
+
+    def _tracking(self, loader: Iterable[T]) -> Iterator[T]:
+        follower = self._follower(loader)
         # A pass into an empty window numbers its rows from 0, and so draws the same ones as the last such pass.
         follower.position = self._position if self._window.samples else 0
         with self._current(), self._in(None):

@@ -1,4 +1,4 @@
-"""Reads the lists of per-batch values that TRL's trainers keep. They are left as they are, for subclasses to use."""
+"""Reads the lists of per-batch values that TRL's trainers keep. During a call they stay, for subclasses."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
