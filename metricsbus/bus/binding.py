@@ -152,6 +152,8 @@ class Binding:
         if epoch_ended and control.should_training_stop and trainer.args.logging_strategy != "no":
             control.should_log = True
         self._log_due = control.should_log and trainer.state.global_step > trainer._globalstep_last_logged
+        if control.should_log:
+            self.session.harvest()  # Online DPO empties its lists before it calls log()
         self._scheduled = True
         try:
             return method(*args, **kwargs)

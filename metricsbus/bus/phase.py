@@ -13,6 +13,9 @@ from metricsbus.recording.logs import Logs
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.window import Window
 
+#: The loss that each microbatch returned.
+STEP_LOSS = "~step_loss"
+
 
 @dataclass
 class Phase:
@@ -35,6 +38,11 @@ class Phase:
         self.probe = Window()
         self.claims: dict[str, Any] = {}
         self.seconds = 0.0
+
+    def watch(self, loss: Tensor) -> None:
+        """Keep a training loss, to count the broken ones. Filler trains, so its loss is watched too."""
+        self.window.reductions[STEP_LOSS] = "mean"
+        self.window.add_copy(STEP_LOSS, loss if loss.ndim == 0 else loss.mean())
 
     def gather(self, ranks: Ranks, notes: dict[str, Any]) -> list[Parcel]:
         """Exchange, and add what the ranks brought to ``table`` and ``rows``."""

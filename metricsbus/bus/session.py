@@ -12,9 +12,9 @@ import torch
 
 from metricsbus.bus import adapters, checkpoint
 from metricsbus.bus.outputs import Outputs, Result
-from metricsbus.bus.phase import Phase
+from metricsbus.bus.phase import STEP_LOSS, Phase
 from metricsbus.bus.settings import Settings
-from metricsbus.bus.trust import STEP_LOSS, Trust
+from metricsbus.bus.trust import Trust
 from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.context import NEW_TOKENS, Context
 from metricsbus.recording import samples
@@ -66,6 +66,8 @@ class Session:
         self._pool: tuple[str, set[str], list[Table]] | None = None
         self._result: Result | None = None
         self._theirs: dict[str, float] = {}
+        #: The real examples behind each of the trainer's own values that is still to be taken.
+        self._weight = 1
         self._reset()
 
     def _reset(self) -> None:
@@ -147,9 +149,11 @@ class Session:
         self.recorder._batch = None
 
     def training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        for _ in range(next((n for n, (data, _) in enumerate(self._fetched) if data is inputs), 0)):
-            self._fetched.popleft()  # fetched, and passed over by the trainer
-        with self.recorder._in(self._fetched.popleft()[1] if self._fetched else None):
+        fetched = self._fetched
+        if fetched and fetched[0][0] is not inputs:
+            for _ in range(next((n for n, (data, _) in enumerate(fetched) if data is inputs), 0)):
+                fetched.popleft()  # passed over by the trainer
+        with self.recorder._in(fetched.popleft()[1] if fetched else None):
             return self._microbatch(step, model, inputs, *args, **kwargs)
 
     def prediction_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -158,26 +162,35 @@ class Session:
 
     def _microbatch(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         phase, batch, started = self._phase, self.recorder._batch, time.perf_counter()
-        checked, phase.check_next, self._theirs = phase.check_next, False, {}
+        checked, phase.check_next = phase.check_next, False
         if batch is not None and self.settings.slice_by is not None:
             batch.labels(self.settings.slice_by)  # an unknown column is an error even if nothing is sliced
-        with self.adapter.microbatch(phase.probe if checked else None):
+        weight = 1 if batch is None else batch.real
+        if checked or weight != self._weight:
+            self.harvest()
+            self._weight, self._theirs = weight, {}
+        if checked or self.recorder._probe is not None:
+            with self.adapter.probing(phase.probe if checked else None):
+                result = step(*args, **kwargs)
+        else:
             result = step(*args, **kwargs)
         evaluating = phase.context.evaluating
         loss = result[0] if evaluating else result
-        if isinstance(loss, torch.Tensor):
-            # Filler trains, so its loss is watched in training; in evaluation it has no weight.
-            self.recorder._record("mean", STEP_LOSS, loss if loss.ndim == 0 else loss.mean(), per_example=evaluating)
-        self.harvest()
+        if isinstance(loss, torch.Tensor) and evaluating:
+            self.recorder._record("mean", STEP_LOSS, loss if loss.ndim == 0 else loss.mean())
+        elif isinstance(loss, torch.Tensor):
+            phase.watch(loss)
+        if checked or not weight:
+            self.harvest()
+            self._weight = weight or 1  # what a callback adds later is not filler
         if checked:
             phase.claims = self.trust.claims(self._theirs, loss if evaluating else None)
         phase.seconds += time.perf_counter() - started
         return result
 
     def harvest(self) -> None:
-        """Take the values that the trainer has worked out for itself since the last call."""
-        weight = 1 if self.recorder._batch is None else self.recorder._batch.real
-        self._theirs |= self.trust.note(self.adapter.store.drain(), weight, self._phase.window)
+        """Take the values that the trainer has worked out for itself. They can wait for as long as they weigh alike."""
+        self._theirs |= self.trust.note(self.adapter.store.drain(), self._weight, self._phase.window)
 
     def _gather(self, phase: Phase, **notes: Any) -> list[Any]:
         self.adapter.settle()

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.phase import STEP_LOSS
 from metricsbus.measures.context import LOSS, OWN_KEY, TOKEN_LOSS, Context
 from metricsbus.notices import Notices
 from metricsbus.recording import keys
@@ -20,8 +21,6 @@ from metricsbus.recording.logs import Logs
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.window import Window
 
-#: The loss that each microbatch returned.
-STEP_LOSS = "~step_loss"
 _THEIRS, _AUDIT = "~theirs/", "~audit/"
 
 
@@ -33,22 +32,19 @@ class Trust:
         self._names: dict[str, tuple[str, str]] = {}
 
     def note(self, drained: Mapping[str, list[float]], weight: int, window: Window) -> dict[str, float]:
-        """Keep the trainer's own values of one microbatch. Gives the mean of each key's."""
+        """Keep the trainer's own values, each with this weight. Gives the mean of each key's."""
         means = {}
         for theirs, values in drained.items():
             if theirs not in self._names:
                 self._names[theirs] = (keys.clean(theirs[:150]), self._adapter.store.reduction(theirs))
             name, reduction = self._names[theirs]
             means[name] = sum(values) / len(values)
-            kept = _THEIRS + name
-            if kept not in window.reductions:
-                window.declare(kept, reduction)
-            for value in values:
-                if value == value or not self._adapter.nan_is_none:
-                    window.add_number(kept, value, weight)
-                    if self._adapter.audit:
-                        window.reductions[_AUDIT + name] = "max" if name == "num_tokens" else "mean"
-                        window.add_number(_AUDIT + name, value, 1)
+            window.declare(_THEIRS + name, reduction)
+            known = [value for value in values if value == value] if self._adapter.nan_is_none else values
+            window.add_numbers(_THEIRS + name, known, weight)
+            if self._adapter.audit:
+                window.reductions[_AUDIT + name] = "max" if name == "num_tokens" else "mean"
+                window.add_numbers(_AUDIT + name, known, 1)
         return means
 
     def claims(self, theirs: dict[str, float], loss: Any) -> dict[str, Any]:

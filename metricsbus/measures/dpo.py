@@ -40,6 +40,13 @@ def chosen_tokens(scored: Scored) -> Tensor:
     return scored.mask & scored.layout.spread(torch.arange(sequences, device=scored.mask.device) < sequences // 2)
 
 
+def _side(scored: Scored, values: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """Per-token values, and the mask of the chosen (0) or the rejected (1) tokens among them."""
+    if not scored.layout.packed:
+        return values.chunk(2)[side], scored.mask.chunk(2)[side]
+    return values, chosen_tokens(scored) ^ scored.mask if side else chosen_tokens(scored)
+
+
 def report_pairs(
     recorder: Recorder,
     scored: Scored,
@@ -67,18 +74,17 @@ def report_pairs(
             own("mean", f"logps/{side}", side_logps)
         own("mean", "rewards/margins", margin)
         own("mean", "rewards/accuracies", wins)
-        in_chosen = chosen_tokens(scored)
         if scored.entropy is not None:
             own("mean", "entropy", scored.entropy, scored.mask)
         if scored.mean_logits is not None:
-            own("mean", "logits/chosen", scored.mean_logits, in_chosen)
-            own("mean", "logits/rejected", scored.mean_logits, scored.mask ^ in_chosen)
+            own("mean", "logits/chosen", *_side(scored, scored.mean_logits, 0))
+            own("mean", "logits/rejected", *_side(scored, scored.mean_logits, 1))
         if scored.top1 is not None:
-            own("mean", "mean_token_accuracy", scored.top1, in_chosen)
+            own("mean", "mean_token_accuracy", *_side(scored, scored.top1, 0))
         if losses is not None:
             own("mean", context.LOSS, losses)
             if sft_weight:
-                own("mean", context.TOKEN_LOSS, -sft_weight * scored.logprobs, in_chosen)
+                own("mean", context.TOKEN_LOSS, *_side(scored, -sft_weight * scored.logprobs, 0))
 
         if "pairs" in on.diagnostics:
             gap = lengths[0] - lengths[1]

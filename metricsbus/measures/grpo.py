@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 SAMPLER_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 
-@dataclass(frozen=True)
-class Objective:
+class Objective(NamedTuple):
     loss_type: str = "dapo"
     epsilon_low: float = 0.2
     epsilon_high: float = 0.2
@@ -127,13 +126,8 @@ def sequence_losses(objective: Objective, scored: Scored, loss: Tensor) -> Tenso
 
 
 @torch.no_grad()
-def report_update(
-    recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool, rollout: Any = None
-) -> None:
-    """Record one microbatch of completions. Nothing passed may be changed afterwards.
-
-    ``rollout`` is the table column that they came from, if that is not the latest one.
-    """
+def report_update(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool) -> None:
+    """Record one microbatch of completions. Nothing passed may be changed afterwards."""
     scored, on = scored.detached(), context.context_of(recorder)
     layout, mask = scored.layout, scored.mask
     batch = recorder._fitted(len(layout)).laid_out(layout)
@@ -166,8 +160,8 @@ def report_update(
                     record(reduction, f"sampling/raw_importance_sampling_ratio/{reduction}", terms.correction["raw"])
                 record("mean", "sampling/frac_modified_importance_sampling_ratio", terms.correction["modified"])
 
-    if (rollout := rollout or on.completions) is not None:
-        rollout.attach(batch.ids, scored.column(recorder))
+    if on.completions is not None:
+        on.completions.attach(batch.ids, scored.column(recorder))
 
 
 def _report_clipping(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms) -> None:

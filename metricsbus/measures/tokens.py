@@ -47,16 +47,17 @@ def original(batch: Batch, name: str, part: slice | None = None) -> DatasetColum
     return DatasetColumn(batch.columns, name, batch.rows, part) if one_each and batch.columns.stored(name) else None
 
 
-def report_work(recorder: Recorder, attended: Tensor, new: bool = True) -> None:
-    """Count a forward pass, filler included. ``attended`` is its mask; ``new`` is false for a rollout's tokens."""
-    tokens = attended.count_nonzero().view(1)
-    window = recorder._window
-    for key in (TOKENS, PLACES, NEW_TOKENS) if new else (TOKENS, PLACES):
+def report_work(recorder: Recorder, attended: Tensor, new: bool = True, places: int | None = None) -> None:
+    """Count a forward pass, filler included. ``attended`` is its mask; ``new`` is false for a rollout's tokens.
+
+    ``places`` is the size of what the model was given, if ``attended`` has been padded further.
+    """
+    tokens, window = attended.count_nonzero().view(1), recorder._window
+    for key in (TOKENS, NEW_TOKENS) if new else (TOKENS,):
         window.reductions[key] = "sum"
-        if key == PLACES:
-            window.add_number(key, attended.numel(), 1)
-        else:
-            window.add(key, tokens)
+        window.add(key, tokens)
+    window.reductions[PLACES] = "sum"
+    window.add_numbers(PLACES, (attended.numel() if places is None else places,), 1)
 
 
 def wide(values: Tensor) -> Tensor:

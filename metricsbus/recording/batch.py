@@ -1,6 +1,6 @@
 """What the recorder knows about the batch in hand: its examples, which of them are real, and where they came from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -59,7 +59,22 @@ class Batch:
 
     def shuffled(self, places: Tensor) -> "Batch":
         """``taken`` for a batch with no filler. ``places`` is read only if something asks which the examples are."""
-        return Batch(_Picked(self.ids, places), places.shape[0], self.columns, _Picked(self.rows, places))
+        size = places.shape[0]
+        ids = _Lazy(size, lambda: [self.ids[place] for place in places.tolist()])
+        return Batch(ids, size, self.columns, _Lazy(size, lambda: [self.rows[place] for place in places.tolist()]))
+
+    def joins(self, other: "Batch") -> bool:
+        """Whether the two can be ``joined``: rows of one source, none of them filler or packed."""
+        whole = self.plain is not None and other.plain is not None and self.layout is other.layout is None
+        return whole and self.columns.source is other.columns.source
+
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        """All their examples in a row. Only the columns that are stored in the dataset stay in reach."""
+        size, parts = sum(batch.size for batch in batches), [batch.ids for batch in batches]
+        in_order = all(isinstance(batch.rows, range) for batch in batches)
+        columns = Columns.joined([batch.columns for batch in batches]) if in_order else Columns()
+        return cls(_Lazy(size, lambda: [ident for ids in parts for ident in ids]), size, columns)
 
     def laid_out(self, layout: SequenceLayout | None) -> "Batch":
         """The same examples, as the sequences of ``layout``: one for each, or two."""
@@ -86,19 +101,37 @@ class Batch:
         return self._labels[column]
 
 
-class _Picked(Sequence[int]):
-    def __init__(self, items: Sequence[int], places: Tensor) -> None:
-        self._items, self._places = items, places
+class InBatch:
+    """Makes a batch the recorder's for a block. A class, since a generator costs more than the block often does."""
+
+    __slots__ = ("_batch", "_outer", "_recorder")
+
+    def __init__(self, recorder: Any, batch: Batch | None) -> None:
+        self._recorder, self._batch = recorder, batch
+
+    def __enter__(self) -> None:
+        self._outer, self._recorder._batch = self._recorder._batch, self._batch
+
+    def __exit__(self, *error: object) -> None:
+        self._recorder._batch = self._outer
+
+
+class _Lazy(Sequence[int]):
+    def __init__(self, size: int, make: Callable[[], list[int]]) -> None:
+        self._size, self._make = size, make
 
     @cached_property
-    def _picked(self) -> list[int]:
-        return [self._items[place] for place in self._places.tolist()]
+    def _items(self) -> list[int]:
+        return self._make()
 
     def __len__(self) -> int:
-        return self._places.shape[0]
+        return self._size
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._items)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._picked[index]
+        return self._items[index]
 
 
 def count_rows(data: Any) -> int | None:

@@ -62,33 +62,38 @@ class Columns:
         fields = data.items() if isinstance(data, Mapping) else ()
         self._data = {name: value for name, value in fields if getattr(value, "shape", ())[1:] in ((), (1,))}
         self._rows = rows
-        self._source = source if indices is not None else None
+        self.source = source if indices is not None else None
         self._indices = indices or ()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Columns"]) -> "Columns":
+        """The rows of several batches from one source."""
+        return cls(source=parts[0].source, indices=[index for part in parts for index in part._indices])
 
     def stored(self, name: str) -> bool:
         """Whether the column is in a ``datasets`` table, where reading a single cell is cheap."""
-        return self._source is not None and name in self._source.names
+        return self.source is not None and name in self.source.names
 
     def values(self, name: str, rows: Sequence[int] | None = None) -> list[Any]:
         """The column's value in each of the batch's rows, or in some of them."""
         if self.stored(name):
-            assert self._source is not None
-            return self._source.read(name, self._indices if rows is None else [self._indices[row] for row in rows])
+            assert self.source is not None
+            return self.source.read(name, self._indices if rows is None else [self._indices[row] for row in rows])
         values = self._unstored(name)
         return values if rows is None else [values[row] for row in rows]
 
     def _unstored(self, name: str) -> list[Any]:
-        if self._rows is None and name not in self._data and self._source is not None and not self._source.arrow:
-            self._rows = self._source.rows(self._indices)
+        if self._rows is None and name not in self._data and self.source is not None and not self.source.arrow:
+            self._rows = self.source.rows(self._indices)
         records = [row for row in self._rows or () if isinstance(row, Mapping)]
         if any(name in row for row in records):
             return [_plain(row.get(name)) for row in records]
         if name in self._data:
             return list(_plain(self._data[name]))
         known = {*self._data, *(column for row in records for column in row)}
-        if self._source is not None and self._source.arrow:
-            known = set(self._source.names)
-        unseen = self._source is None and not records
+        if self.source is not None and self.source.arrow:
+            known = set(self.source.names)
+        unseen = self.source is None and not records
         raise ColumnError(
             f"there is no column {name!r}; the known columns are {', '.join(sorted(map(str, known))) or 'none'}."
             + " Only the collated batch is in reach: dataset columns need dispatch_batches=False, batches in order,"

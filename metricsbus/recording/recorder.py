@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metricsbus.notices import Notices
 from metricsbus.recording import keys, rows, values
-from metricsbus.recording.batch import RANK_BIT, Batch
+from metricsbus.recording.batch import RANK_BIT, Batch, InBatch
 from metricsbus.recording.exchange import Parcel, Ranks, exchange
 from metricsbus.recording.loader import Follower, Tracked
 from metricsbus.recording.logs import Logs, summarise
@@ -154,13 +154,8 @@ class Recorder:
         finally:
             del _active[len(_active) - 1 - _active[::-1].index(self)]
 
-    @contextmanager
-    def _in(self, batch: Batch | None) -> Iterator[None]:
-        outer, self._batch = self._batch, batch
-        try:
-            yield
-        finally:
-            self._batch = outer
+    def _in(self, batch: Batch | None) -> InBatch:
+        return InBatch(self, batch)
 
     def _rows(self, batch: Batch, columns: Mapping[str, Any], scores: Tensor | None = None) -> Chunk | None:
         if not self._max_samples or not batch.real:
@@ -219,7 +214,7 @@ class Recorder:
             self._check_untracked()
         if type(value) in (float, int, bool) and mask is weight is slice_by is None:
             share = 1 if batch is None else self._scalar_weight(reduction, key, batch, False)
-            window.add_number(key, value, share)
+            window.add_numbers(key, (value,), share)
             return
 
         numbers, weights = values.weighed(key, value, mask, weight)

@@ -50,7 +50,7 @@ class Window:
         #: keeps every digit: int64 beside float32 would become float32.
         self.streams: dict[tuple[str, torch.device, torch.dtype, torch.dtype | None], list[Any]] = {}
         self._sliced: list[tuple[str, Tensor, Tensor | None, Slices]] = []
-        self._numbers: list[tuple[str, float, float]] = []
+        self._numbers: list[tuple[str, Sequence[float], float]] = []
         self._held = 0
         self._states: dict[torch.device, tuple[tuple[Name, ...], Tensor]] = {}
         self._sketches: dict[tuple[str, torch.device], Tensor] = {}
@@ -76,7 +76,7 @@ class Window:
             self._reduce()
 
     def add_copy(self, key: str, values: Tensor) -> None:
-        """``add`` for the recorder's short path, which is called often enough for each lookup to show."""
+        """``add`` for a flat tensor that its owner may change, or for a key that gets nothing but scalars."""
         kind = (key, values.device, values.dtype, None)
         stream = self.streams.get(kind) or self.streams.setdefault(kind, [])
         stream.append((values.detach() if values.requires_grad else values).clone())
@@ -84,9 +84,10 @@ class Window:
         if self._held > MAX_HELD:
             self._reduce()
 
-    def add_number(self, key: str, value: float, weight: float) -> None:
-        self._numbers.append((key, value, weight))
-        self._held += CALL_COST
+    def add_numbers(self, key: str, values: Sequence[float], weight: float) -> None:
+        """Hold Python numbers, each with this weight."""
+        self._numbers.append((key, values, weight))
+        self._held += CALL_COST + len(values)
         if self._held > MAX_HELD:
             self._reduce()
 
@@ -116,7 +117,7 @@ class Window:
             for (key, device, _, weighted), stream in list(self.streams.items()):
                 if items := _taken(stream):
                     values, weights = (items, None) if weighted is None else zip(*items, strict=True)
-                    piles[float64_device(device)].add(key, torch.cat(values), torch.cat(weights) if weights else None)
+                    piles[float64_device(device)].add(key, _joined(values), _joined(weights) if weights else None)
             for key, values, weights, slices in _taken(self._sliced):
                 piles[float64_device(values.device)].add(key, values, weights, slices)
             if numbers := _taken(self._numbers):
@@ -149,6 +150,12 @@ def _taken(items: list[Any]) -> list[Any]:
     return taken
 
 
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    if not parts[0].ndim:
+        return torch.stack(tuple(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
+
+
 class _Pile:
     """All the held values of one device in a row, each with its weight and the slot of its state."""
 
@@ -168,16 +175,20 @@ class _Pile:
             slots = self._sent([self._slot((key, slices.column, label)) for label in slices.labels])
             self._scattered.append((len(self._values), slots[slices.which.to(self.device)]))
             self._part_slots.append(-1)
-        self._values.append(values.to(self.device))
-        self._weights.append(weights if weights is None else weights.to(self.device))
+        if values.device != self.device:
+            values, weights = values.to(self.device), weights if weights is None else weights.to(self.device)
+        self._values.append(values)
+        self._weights.append(weights)
 
-    def add_numbers(self, numbers: list[tuple[str, float, float]]) -> None:
-        by_key: dict[str, list[tuple[float, float]]] = {}
-        for key, value, weight in numbers:
-            by_key.setdefault(key, []).append((value, weight))
-        for key, pairs in by_key.items():
-            values, weights = torch.from_numpy(np.array(pairs, dtype=np.float64)).unbind(1)
-            self.add(key, values, weights)
+    def add_numbers(self, numbers: list[tuple[str, Sequence[float], float]]) -> None:
+        by_key: dict[str, tuple[list[float], list[float]]] = {}
+        for key, given, weight in numbers:
+            values, weights = by_key.setdefault(key, ([], []))
+            values += given
+            weights += [weight] * len(given)
+        for key, lists in by_key.items():
+            both = np.array(lists, dtype=np.float64)
+            self.add(key, torch.from_numpy(both[0]), torch.from_numpy(both[1]))
 
     def joined(self) -> tuple[Tensor, Tensor, Tensor]:
         sizes = [part.shape[0] for part in self._values]

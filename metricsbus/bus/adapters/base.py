@@ -7,17 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from metricsbus.bus.adapters.later import Later, Waiting
 from metricsbus.bus.adapters.store import Store
 from metricsbus.measures.context import SettingError
 from metricsbus.recording.batch import Batch, count_rows
 from metricsbus.recording.columns import ColumnError
 from metricsbus.recording.recorder import Recorder
 from metricsbus.recording.window import Window
-
-MAX_WAITING = 16
-
-#: The rest of a report. It holds no graph, only small per-token tensors, and the settings of its own step.
-Later = Callable[[], None]
 
 
 class Adapter:
@@ -43,7 +39,7 @@ class Adapter:
         #: Set once the user adds table columns, which have to meet the rows of their own batch.
         self.eager = False
         self._probe: Window | None = None
-        self._waiting: list[tuple[Batch | None, Later]] = []
+        self._waiting = Waiting()
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
         """Methods of the trainer to wrap. Each wrapper takes the method, then its arguments."""
@@ -53,7 +49,7 @@ class Adapter:
         """Told the run's token count at each log."""
 
     @contextmanager
-    def microbatch(self, probe: Window | None) -> Iterator[None]:
+    def probing(self, probe: Window | None) -> Iterator[None]:
         """With a probe, this microbatch's values will be compared with the trainer's."""
         if probe is not None:
             self.settle()
@@ -76,24 +72,21 @@ class Adapter:
 
     def settle(self) -> None:
         """Do the measuring that was put off."""
-        waiting, self._waiting = self._waiting, []
-        for batch, measure in waiting:
-            with self.recorder._in(batch):
-                self._guarded(measure)
+        recorder = self.recorder
+        # Joined batches keep only the columns that are cheap to reach.
+        for batch, run in self._waiting.runs(joining=recorder._slice_by is None and not recorder._columns):
+            with recorder._in(batch), torch.inference_mode():
+                self._guarded(run[0].measure, [later.seen for later in run])
 
     def forget(self) -> None:
         self._waiting.clear()
         self.store.drain()
 
     def _observe(self, report: Callable[..., Later | None], *args: Any) -> None:
-        """Run ``report``, and what it gives back either now or together with that of later microbatches.
-
-        Straight after a forward pass the CPU's caches are cold, and the same few operations take far longer.
-        """
-        if (measure := self._guarded(report, *args)) is not None:
-            self._waiting.append((self.recorder._batch, measure))
-            if len(self._waiting) >= MAX_WAITING or self.eager or self._probe is not None:
-                self.settle()
+        """Run ``report``, and any measuring that it gives back either now or with that of later microbatches."""
+        later = self._guarded(report, *args)
+        if later and (self._waiting.add(self.recorder._batch, later) or self.eager or self._probe is not None):
+            self.settle()
 
     def _guarded(self, report: Callable[..., Any], *args: Any) -> Any:
         """If the trainer is not as we know it, stop reporting, and let training go on."""
@@ -101,8 +94,7 @@ class Adapter:
             return None
         self.recorder._probe = self._probe
         try:
-            with torch.inference_mode():
-                return report(*args)
+            return report(*args)
         except (ColumnError, SettingError):
             raise
         except Exception as error:
@@ -113,6 +105,6 @@ class Adapter:
 
     def _taken(self, tensor: Tensor) -> Tensor:
         """One of the trainer's tensors without its graph. If it is coarse, so is the trainer's own mean of it."""
-        if tensor.element_size() < 4 and tensor.is_floating_point():
+        if tensor.dtype in (torch.bfloat16, torch.float16):
             self.tolerance = 5e-2
-        return tensor.detach()
+        return tensor.detach() if tensor.requires_grad else tensor

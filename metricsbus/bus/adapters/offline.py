@@ -1,18 +1,18 @@
 """Exact adapters for the trainers that learn from a fixed dataset: DPO, KTO, SFT and Reward."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from metricsbus.bus.adapters.base import Adapter, Later
-from metricsbus.bus.adapters.forward import outputs_for, per_token
+from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.adapters.forward import Outputs, per_token
+from metricsbus.bus.adapters.later import Later, join
 from metricsbus.layout import IGNORED_LABEL, SequenceLayout
 from metricsbus.measures import dpo, sequences
 from metricsbus.measures.tokens import Scored, original, report_work
@@ -29,63 +29,74 @@ class _Listening(Adapter):
     _passed: str | None = "input_ids"
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(inputs) if isinstance(inputs, Mapping) else {}  # the trainer may pop fields
+        given = {**inputs} if isinstance(inputs, Mapping) else {}  # the trainer may pop fields
         # With no reference model, a PEFT model plays that part itself, called without its wrappers.
         reference = getattr(self.trainer, "ref_model", model)
-        modules = (model, self.trainer.model if reference is None else reference)
-        with outputs_for(given.get(self._passed), modules if self.failure is None else ()) as outputs, self._around():
-            result = compute(model, inputs, *args, **kwargs)
+        modules = {model, self.trainer.model if reference is None else reference} if self.failure is None else ()
+        with Outputs(given.get(self._passed), modules) as outputs:
+            result = self._computed(compute, model, inputs, *args, **kwargs)
         self._observe(self._report, given, outputs)
         return result
 
-    def _around(self) -> Any:
-        return nullcontext()
+    def _computed(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return compute(*args, **kwargs)
 
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> Later | None:
         raise NotImplementedError
 
-    def _completions(self, inputs: dict[str, Any], outputs: list[Any]) -> Callable[[], tuple[Scored, TokenColumn]]:
-        """What makes a padded batch's completions and prompts from the policy's pass and the reference's."""
-        ids, attended, in_completion = inputs["input_ids"], inputs["attention_mask"], inputs["completion_mask"]
-        fields = per_token(outputs[0], ids, in_completion)
+    def _seen(self, inputs: dict[str, Any], outputs: list[Any]) -> dict[str, Tensor]:
+        """A padded batch's per-token tensors: its own, the policy's and the reference's."""
+        ids, in_completion = inputs["input_ids"], inputs["completion_mask"]
+        seen = per_token(outputs[0], ids, in_completion)
         if not self.trainer.precompute_ref_logps:
-            fields["ref_logprobs"] = per_token(outputs[1], ids, in_completion, extras=False)["logprobs"]
+            seen["ref_logprobs"] = per_token(outputs[1], ids, in_completion, extras=False)["logprobs"]
+        return seen | {"ids": ids, "attended": inputs["attention_mask"], "in_completion": in_completion}
 
-        def make() -> tuple[Scored, TokenColumn]:
-            report_work(self.recorder, attended)
-            self._taken(fields["logprobs"])
-            mask = in_completion[:, 1:] != 0
-            return Scored(SequenceLayout._by_row(mask), ids[:, 1:], mask, **fields), TokenColumn(
-                ids, attended != in_completion
-            )
+    def _completions(
+        self, places: int, ids: Tensor, attended: Tensor, in_completion: Tensor, **fields: Tensor
+    ) -> tuple[Scored, TokenColumn]:
+        """The completions and the prompts of what was ``_seen``."""
+        report_work(self.recorder, attended, places=places)
+        self._taken(fields["logprobs"])
+        mask = in_completion[:, 1:] != 0
+        prompts = TokenColumn(ids, attended != in_completion)
+        return Scored(SequenceLayout._by_row(mask), ids[:, 1:], mask, **fields), prompts
 
-        return make
+
+class _Pairs(NamedTuple):
+    tokens: dict[str, Tensor]
+    #: The chosen and the rejected sequences' log-probs under the reference, if those come with the data.
+    given: tuple[Tensor, Tensor] | None
+    beta: float
 
 
 class DPO(_Listening):
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> Later:
-        trainer, beta, completions = self.trainer, self.trainer.beta, self._completions(inputs, outputs)
-        in_completion = inputs["completion_mask"]
-        precomputed = [inputs[f"ref_{side}_logps"] for side in ("chosen", "rejected") if trainer.precompute_ref_logps]
+        trainer, batch, (rows, width) = self.trainer, self.recorder._batch, inputs["input_ids"].shape
+        given = (inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]) if trainer.precompute_ref_logps else None
+        kind = (rows, trainer.beta) if batch is not None and rows == 2 * batch.size else None
+        return Later(self._measure, _Pairs(self._seen(inputs, outputs), given, trainer.beta), rows * width, kind)
 
-        def measure() -> None:
-            scored, prompts = completions()
-            logps, reference = self._summed(scored.logprobs, scored.mask), scored.ref_logprobs
-            ref_logps = torch.cat(precomputed) if reference is None else self._summed(reference, scored.mask)
-            weights = dict(zip(trainer.loss_types, trainer.loss_weights, strict=True))
-            losses = None
-            if self.recorder._context.evaluating and self._loss_is_defined(weights):
-                losses = dpo.pair_losses(
-                    weights, logps - ref_logps, in_completion.sum(1), beta, trainer.label_smoothing
-                )
-            dpo.report_pairs(self.recorder, scored, logps, ref_logps, beta, prompts, losses, weights.get("sft", 0))
+    def _measure(self, run: list[_Pairs]) -> None:
+        trainer, beta = self.trainer, run[0].beta
+        tokens = {name: join([seen.tokens[name] for seen in run], 2) for name in run[0].tokens}
+        scored, prompts = self._completions(sum(seen.tokens["ids"].numel() for seen in run), **tokens)
+        # Summed before they are joined: further padding would change the last bit, and so could break a tie.
+        logps = join([self._summed(seen, "logprobs") for seen in run], 2)
+        references = [torch.cat(seen.given) if seen.given else self._summed(seen, "ref_logprobs") for seen in run]
+        ref_logps = join(references, 2)
+        weights, losses = dict(zip(trainer.loss_types, trainer.loss_weights, strict=True)), None
+        if self.recorder._context.evaluating and self._loss_is_defined(weights):
+            lengths = tokens["in_completion"].sum(1)
+            losses = dpo.pair_losses(weights, logps - ref_logps, lengths, beta, trainer.label_smoothing)
+        dpo.report_pairs(self.recorder, scored, logps, ref_logps, beta, prompts, losses, weights.get("sft", 0))
 
-        return measure
-
-    def _summed(self, logprobs: Tensor, mask: Tensor) -> Tensor:
+    def _summed(self, seen: _Pairs, name: str) -> Tensor:
+        logprobs = seen.tokens[name]
         if self.trainer.ld_alpha is None:
             return logprobs.sum(1)
         # LD-DPO discounts the tokens by which a completion outruns its partner.
+        mask = seen.tokens["in_completion"][:, 1:] != 0
         shared = torch.minimum(*mask.sum(1).chunk(2)).repeat(2)
         beyond = mask.cumsum(1) > shared[:, None]
         return logprobs.masked_fill(beyond, 0).sum(1) + self.trainer.ld_alpha * logprobs.masked_fill(~beyond, 0).sum(1)
@@ -109,20 +120,18 @@ class DPO(_Listening):
         release = tuple(int(part) for part in version("trl").split(".")[:2])
         return _METRIC_ONLY_GATHERS[0] <= release <= _METRIC_ONLY_GATHERS[1]
 
-    def _around(self) -> Any:
+    def _computed(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The bus does the real reduction, so TRL's own gathers can stay on this rank."""
         # Every term is the same on all ranks, which so skip the same gathers.
         local = self.confirmed and self._probe is None and self._unchanged and not self.audit
-        return self._local_gathers() if local and self._release_is_known else nullcontext()
-
-    @contextmanager
-    def _local_gathers(self) -> Iterator[None]:
-        """The bus does the real reduction, so TRL's own gathers can stay on this rank."""
+        if not (local and self._release_is_known):
+            return compute(*args, **kwargs)
         attributes = vars(self.trainer.accelerator)
         attributes.update(self._stand_ins)
         try:
-            yield
+            return compute(*args, **kwargs)
         finally:
-            for name in self._stand_ins:
+            for name in _GATHERS:
                 del attributes[name]
 
     @cached_property
@@ -146,15 +155,17 @@ class DPO(_Listening):
 class KTO(_Listening):
     _passed = None  # it copies its batch
 
+    @torch.inference_mode()
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
         outputs = outputs[1::2] if self.trainer.calculate_KL else outputs  # each model's first pass is for the KL
-        scored, prompts = self._completions(inputs, outputs)()
+        scored, prompts = self._completions(inputs["input_ids"].numel(), **self._seen(inputs, outputs))
         ref_logps = inputs["ref_logps"] if scored.ref_logprobs is None else scored.layout.sum(scored.ref_logprobs)
         desirable = torch.as_tensor(inputs["label"], device=ref_logps.device).bool()
         sequences.report_unpaired(self.recorder, scored, ref_logps, desirable, self.trainer.beta, prompts)
 
 
 class SFT(_Listening):
+    @torch.inference_mode()
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
         trainer, batch, ids = self.trainer, self.recorder._batch, inputs["input_ids"]
         layout = batch.layout if batch is not None and batch.layout is not None else SequenceLayout.from_batch(inputs)
@@ -172,6 +183,7 @@ class SFT(_Listening):
 
 
 class Reward(_Listening):
+    @torch.inference_mode()
     def _report(self, inputs: dict[str, Any], outputs: list[Any]) -> None:
         batch, ids, attended = self.recorder._batch, inputs["input_ids"], inputs["attention_mask"]
         assert batch is not None and batch.paired, "the batch is not made of pairs"

@@ -1,13 +1,15 @@
 """Adapters for the trainers that learn from their own completions: GRPO and RLOO exactly, and Online DPO."""
 
 from collections.abc import Callable, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from metricsbus.bus.adapters.base import Adapter, Later
+from metricsbus.bus.adapters.base import Adapter
+from metricsbus.bus.adapters.later import Later, join
 from metricsbus.layout import SequenceLayout
 from metricsbus.measures import grpo, rollouts
 from metricsbus.measures.tokens import Scored, report_work
@@ -25,12 +27,33 @@ _NEEDED = (
 )
 _HEARD = ("_generate", "_calculate_rewards", "_get_per_token_logps_and_entropies")
 
+#: For each heard method, the arguments and the result of each call.
+Calls = dict[str, list[tuple[Any, Any]]]
+
+
+class _Rollout(NamedTuple):
+    prompts: list[Any]
+    completions: list[Any]
+    completion_ids: list[list[int]]
+    prompt_ids: list[list[int]]
+    #: For each completion, which tokens the model wrote, if a tool wrote others.
+    written: list[list[int]] | None
+    #: ``[completions of all ranks, functions]``, and each function's weight.
+    rewards: Tensor
+    weights: Tensor
+    advantages: Tensor
+    group: int
+    beta: float
+    mask: Tensor
+    #: The log-probs of each pass over the completions.
+    passes: list[Tensor]
+
 
 class _Rollouts(Adapter):
     exact = True
     nan_is_none = True
 
-    _calls: dict[str, list[tuple[Any, Any]]] | None = None
+    _calls: Calls | None = None
     _rollout: Batch | None = None
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
@@ -49,17 +72,17 @@ class _Rollouts(Adapter):
         }
         return super().wrappers() | own | {name: hearing(name) for name in _HEARD}
 
-    @contextmanager
-    def _hearing(self) -> Any:
-        outer, self._calls = self._calls, {name: [] for name in _HEARD}
+    def _heard(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Calls]:
+        """The method's result, and the calls that it made."""
+        calls: Calls = {name: [] for name in _HEARD}
+        outer, self._calls = self._calls, calls
         try:
-            yield self._calls
+            return method(*args, **kwargs), calls
         finally:
             self._calls = outer
 
     def _roll_out(self, roll_out: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._hearing() as calls:
-            output = roll_out(*args, **kwargs)
+        output, calls = self._heard(roll_out, *args, **kwargs)
         batch = self.recorder._batch
         if batch is None:  # a callback's own rollout
             return output
@@ -74,6 +97,8 @@ class _Rollouts(Adapter):
         log_extra(column, values)
         batch = self.recorder._batch
         if batch is not None and len(values) == batch.size and column not in ("prompt", "completion", *RESERVED):
+            self.eager = True
+            self.settle()
             self.recorder._rows(batch, {column: list(values)})
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,60 +108,86 @@ class _Rollouts(Adapter):
         whole = self._rollout
         batch = self._cut(inputs) if places is None or whole is None or whole.plain is None else whole.shuffled(places)
         with self.recorder._in(batch):
-            with self._hearing() as calls:
-                result = compute(model, inputs, *args, **kwargs)
+            result, calls = self._heard(compute, model, inputs, *args, **kwargs)
             self._observe(self._report_update, inputs, calls["_get_per_token_logps_and_entropies"])
         return result
 
-    def _report_rollout(self, calls: dict[str, list[tuple[Any, Any]]], output: dict[str, Any]) -> None:
-        trainer, recorder = self.trainer, self.recorder
+    def _report_rollout(self, calls: Calls, output: dict[str, Any]) -> Later:
+        trainer = self.trainer
         [(_, generated)] = calls["_generate"]
         [((_, prompts, completions, completion_ids), rewards)] = calls["_calculate_rewards"]
-        size, written = len(completion_ids), self._written(generated)
-        assert recorder._batch is not None and size == recorder._batch.size == len(output["advantages"])
-        lengths = [len(ids) for ids in completion_ids] if written is None else [sum(flags) for flags in written]
+        seen = _Rollout(
+            prompts,
+            completions,
+            completion_ids,
+            generated[0],
+            self._written(generated),
+            # Copies, since a subclass may go on to change its rollout, or a callback the weights.
+            rewards.clone(),
+            trainer.reward_weights.clone(),
+            output["advantages"].clone(),
+            trainer.num_generations_eval if self.recorder._context.evaluating else trainer.num_generations,
+            trainer.beta,
+            output["completion_mask"],
+            [result[0] for _, result in calls["_get_per_token_logps_and_entropies"]],
+        )
+        return Later(self._measure_rollout, seen, seen.mask.numel())
+
+    def _measure_rollout(self, run: list[_Rollout]) -> None:
+        trainer, recorder, [seen] = self.trainer, self.recorder, run
+        size, ids = len(seen.completion_ids), seen.completion_ids
+        assert recorder._batch is not None and size == recorder._batch.size == len(seen.advantages)
+        lengths = [len(own) for own in ids] if seen.written is None else [sum(flags) for flags in seen.written]
         tokenizer = trainer._tokenizer
-        ends = {*getattr(trainer, "eos_token_ids", [tokenizer.eos_token_id]), tokenizer.pad_token_id}
-        reasons = ["stop" if ids[-1] in ends else "length" for ids in completion_ids]
-        rollouts.report_completions(recorder, prompts, generated[0], completion_ids, reasons, completions, lengths)
+        ends = {*(getattr(trainer, "eos_token_ids", None) or [tokenizer.eos_token_id]), tokenizer.pad_token_id}
+        reasons = ["stop" if own[-1] in ends else "length" for own in ids]
+        rollouts.report_completions(recorder, seen.prompts, seen.prompt_ids, ids, reasons, seen.completions, lengths)
 
         names = rollouts.reward_names(trainer.reward_func_names)
         for ours, theirs in zip(names, map(keys.clean, trainer.reward_func_names), strict=True):
             for statistic in ("mean", "std") if ours != theirs else ():
                 self.renamed.add(f"rewards/{ours}/{statistic}")
                 self.superseded.add(f"rewards/{theirs}/{statistic}")
-        group = trainer.num_generations_eval if recorder._context.evaluating else trainer.num_generations
-        start, advantages = recorder._ranks.index * size, output["advantages"].clone()
-        weights, plain = trainer.reward_weights, self._groups_decide()
-        rollouts.report_rewards(recorder, names, rewards.clone(), weights, group, start, advantages, lengths, plain)
-        self._report_more(calls, output, rewards[start : start + size], group)
+        start, plain = recorder._ranks.index * size, self._groups_decide()
+        rollouts.report_rewards(
+            recorder, names, seen.rewards, seen.weights, seen.group, start, seen.advantages, lengths, plain
+        )
+        self._measure_more(seen, slice(start, start + size))
 
     def _report_update(self, given: dict[str, Any], passes: list[tuple[Any, Any]]) -> Later:
-        logprobs, entropy = map(self._taken, passes[0][1][:2])
-        inputs = {name: given[name] for name in _NEEDED if name in given}  # no images
-        recorder, objective, completions = self.recorder, self._objective(inputs), self.recorder._context.completions
+        seen = {name: given[name] for name in _NEEDED if given.get(name) is not None}  # no images
+        seen["logprobs"], seen["entropy"] = map(self._taken, passes[0][1][:2])
+        objective, (rows, width) = self._objective(seen), seen["completion_mask"].shape
+        places = rows * (width + seen["prompt_mask"].shape[1])
+        kind = (objective, rows, *seen) if self.recorder._batch and self.recorder._batch.size == rows else None
+        return Later(partial(self._measure_updates, objective), seen, places, kind)
 
-        def measure() -> None:
-            report_work(recorder, torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1), new=False)
-            mask = inputs["completion_mask"] != 0
-            mask = mask & (inputs["tool_mask"] != 0) if "tool_mask" in inputs else mask
-            scored = Scored(SequenceLayout._by_row(mask), inputs["completion_ids"], mask, logprobs, entropy)
-            scored.ref_logprobs = inputs.get("ref_per_token_logps")
-            exact_loss = recorder._context.evaluating and not self.trainer.aux_loss_enabled and self._defined(inputs)
-            terms = self._terms(objective, scored, inputs)
-            grpo.report_update(recorder, objective, scored, terms, exact_loss, completions)
-
-        return measure
+    def _measure_updates(self, objective: grpo.Objective, run: list[dict[str, Tensor]]) -> None:
+        recorder, inputs = self.recorder, {name: join([seen[name] for seen in run]) for name in run[0]}
+        masks = ("prompt_mask", "completion_mask")
+        places = sum(seen[name].numel() for seen in run for name in masks)
+        report_work(recorder, torch.cat([inputs[name] for name in masks], 1), new=False, places=places)
+        mask = inputs["completion_mask"] != 0
+        mask = mask & (inputs["tool_mask"] != 0) if "tool_mask" in inputs else mask
+        scored = Scored(
+            SequenceLayout._by_row(mask),
+            inputs["completion_ids"],
+            mask,
+            inputs["logprobs"],
+            inputs["entropy"],
+            ref_logprobs=inputs.get("ref_per_token_logps"),
+        )
+        exact_loss = recorder._context.evaluating and not self.trainer.aux_loss_enabled and self._defined(inputs)
+        grpo.report_update(recorder, objective, scored, self._terms(objective, scored, inputs), exact_loss)
 
     def _written(self, generated: Any) -> Any:
-        """For each completion, which tokens the model wrote, if a tool wrote others."""
         return None
 
     def _groups_decide(self) -> bool:
         """Whether TRL's ``frac_reward_zero_std`` is about each group's own total rewards."""
         raise NotImplementedError
 
-    def _report_more(self, calls: Any, output: dict[str, Any], rewards: torch.Tensor, group: int) -> None:
+    def _measure_more(self, seen: _Rollout, mine: slice) -> None:
         pass
 
     def _objective(self, inputs: dict[str, Any]) -> grpo.Objective:
@@ -194,15 +245,15 @@ class RLOO(_Rollouts):
     def _groups_decide(self) -> bool:
         return not self.trainer.beta and not self.trainer.reward_clip_range
 
-    def _report_more(self, calls: Any, output: dict[str, Any], rewards: torch.Tensor, group: int) -> None:
+    def _measure_more(self, seen: _Rollout, mine: slice) -> None:
         """RLOO takes its KL with the rollout, and off the reward."""
-        trainer, mask = self.trainer, output["completion_mask"] != 0
-        total = rollouts.total_reward(rewards, trainer.reward_weights)
+        trainer, mask, group = self.trainer, seen.mask != 0, seen.group
+        total = rollouts.total_reward(seen.rewards[mine], seen.weights)
         total = total.clamp(*trainer.reward_clip_range) if trainer.reward_clip_range else total
-        if trainer.beta:
-            old, reference = (result[0] for _, result in calls["_get_per_token_logps_and_entropies"])
-            self.recorder._own("mean", "kl", self._taken(old) - reference, mask)
-            total = total - trainer.beta * ((old - reference) * mask).sum(1)
+        if seen.beta:
+            old, reference = map(self._taken, seen.passes)
+            self.recorder._own("mean", "kl", old - reference, mask)
+            total = total - seen.beta * ((old - reference) * mask).sum(1)
         # The penalties of other ranks are out of reach, so a group that spans ranks leaves this key re-weighted.
         if not self._groups_decide() and len(total) % group == 0:
             flat = rollouts.no_signal(total.view(-1, group))
