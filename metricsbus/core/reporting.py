@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from metricsbus.measures.tokens import Scored
 from metricsbus.recording.batch import Batch
 from metricsbus.recording.recorder import Recorder, listening
+from metricsbus.recording.values import recomputing
 
 
 def reporter() -> Recorder | None:
     """None if nothing listens, or if a checkpointed forward pass is being run again for its gradient."""
-    return listening() if torch._C._current_graph_task_id() == -1 else None
+    return None if recomputing() else listening()
 
 
 def kept(scored: Scored) -> Scored:

@@ -16,6 +16,7 @@ from metricsbus.recording.logs import Logs, summarise
 from metricsbus.recording.render import Renderer
 from metricsbus.recording.samples import Chunk, final
 from metricsbus.recording.statistics import Table
+from metricsbus.recording.values import backward_pass, owned
 from metricsbus.recording.window import SKETCHED, Window
 
 __all__ = ["Recorder", "current"]
@@ -26,7 +27,6 @@ SliceBy = str | Mapping[str, Sequence[Any]] | None
 #: As ``slice_by``: not even by the recorder's own column.
 _WHOLE: SliceBy = {}
 
-_backward_pass = torch._C._current_graph_task_id
 _compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -62,7 +62,7 @@ def _reduction(name: str, summary: str) -> Callable[..., None]:
             and batch is not None
             and value.shape == batch.plain
             and value.dtype in _PLAIN_TYPES
-            and _backward_pass() == -1
+            and backward_pass() == -1
         ):
             window.add_copy(key, value)
         else:
@@ -115,7 +115,7 @@ class Recorder:
         """Add a table row for each example, or more columns to the batch's rows. ``score`` ranks them."""
         if self is not IDLE and _compiling():
             _untraced(self.samples, **columns)
-        elif self._max_samples and not (_backward_pass() != -1 and values.recomputing()):
+        elif self._max_samples and not values.recomputing():
             batch = self._batch or self._fitted(rows.length(columns))
             self._rows(batch, *rows.checked(columns, batch))
 
@@ -207,7 +207,7 @@ class Recorder:
         window = self._window
         if window.reductions.get(key) != reduction:
             window.declare(key, reduction)
-        if value is None or (_backward_pass() != -1 and values.recomputing()):
+        if value is None or values.recomputing():
             return
         batch = self._batch if per_example else None
         if self._batch is None and per_example:
@@ -227,14 +227,14 @@ class Recorder:
         slices = None
         if slice_by is not _WHOLE and (slice_by is not None or (self._slice_by is not None and batch is not None)):
             slices = self._slices(reduction, key, numbers, batch, slice_by)
-        flat = _owned(numbers)
+        flat = owned(numbers)
         if self._probe is not None:
             self._probe.reductions[key] = reduction
             unmasked = weights if batch is None else values.without_filler(numbers, weights, batch, batch.size)
-            self._probe.add(key, flat, None if unmasked is None else _owned(unmasked))
+            self._probe.add(key, flat, None if unmasked is None else owned(unmasked))
         if batch is not None:
             weights = values.without_filler(numbers, weights, batch, batch.real)
-        window.add(key, flat, None if weights is None else _owned(weights), slices)
+        window.add(key, flat, None if weights is None else owned(weights), slices)
 
     def _scalar_weight(self, reduction: str, key: str, batch: Batch, weighted: bool) -> int:
         """A scalar stands for its whole batch, so filler cannot be taken out of it."""
@@ -248,19 +248,7 @@ class Recorder:
             return None
         if reduction in SKETCHED or numbers.ndim == 0:
             raise ValueError(f"{key!r}: slice_by needs a value for each example, and does not go with histogram().")
-        column = slice_by or self._slice_by
-        if isinstance(column, str):
-            if batch is None:
-                raise ValueError(f"{key!r}: there is no batch to find {column!r} in; pass {{{column!r}: labels}}.")
-            return values.sliced(numbers, batch, column, batch.labels(column))
-        if not isinstance(column, Mapping) or len(column) != 1:
-            raise TypeError(f"{key!r}: slice_by is a column's name, or {{name: labels}}; got {column!r}.")
-        [(name, given)] = column.items()
-        labels = [keys.label(item) for item in (given.tolist() if hasattr(given, "tolist") else given)]
-        batch = batch or Batch.of(len(numbers))
-        if len(labels) != batch.size:
-            raise ValueError(f"{key!r}: slice_by has {len(labels)} labels for {batch.size} examples.")
-        return values.sliced(numbers, batch, name, labels)
+        return values.sliced(key, numbers, batch, slice_by or self._slice_by)
 
     def _check_untracked(self) -> None:
         state = getattr(self._ranks.accelerator, "gradient_state", None)
@@ -270,11 +258,6 @@ class Recorder:
                 "the loader's last batch is filled up with repeated rows, and they are being counted. "
                 "Iterate over recorder.track(loader), or pass per_example=False for a value that is not per example.",
             )
-
-
-def _owned(tensor: Tensor) -> Tensor:
-    """A flat copy, since the caller may change its tensor before the window is reduced."""
-    return tensor.clone() if tensor.ndim == 1 else tensor.clone(memory_format=torch.contiguous_format).view(-1)
 
 
 class _Idle(Recorder):

@@ -2,15 +2,19 @@
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metricsbus.recording import keys
 from metricsbus.recording.batch import Batch
 from metricsbus.recording.window import Slices, float64_device
+
+#: The number of the backward pass that is running, or -1.
+backward_pass = torch._C._current_graph_task_id
 
 
 def as_tensor(key: str, role: str, given: Any) -> tuple[Tensor, Tensor | None]:
@@ -135,15 +139,35 @@ def without_filler(values: Tensor, weights: Tensor | None, batch: Batch, real: i
     return keep if weights is None else weights.masked_fill(~keep, 0)
 
 
-def sliced(values: Tensor, batch: Batch, column: str, labels: Sequence[str]) -> Slices | None:
+def sliced(key: str, values: Tensor, batch: Batch | None, by: Any) -> Slices | None:
+    """``by`` is a column's name, or ``{name: labels}``."""
+    if isinstance(by, str):
+        if batch is None:
+            raise ValueError(f"{key!r}: there is no batch to find {by!r} in; pass {{{by!r}: labels}}.")
+        column, labels = by, batch.labels(by)
+    elif isinstance(by, Mapping) and len(by) == 1:
+        [(column, given)] = by.items()
+        labels = [keys.label(item) for item in (given.tolist() if hasattr(given, "tolist") else given)]
+        batch = batch or Batch.of(len(values))
+        if len(labels) != batch.size:
+            raise ValueError(f"{key!r}: slice_by has {len(labels)} labels for {batch.size} examples.")
+    else:
+        raise TypeError(f"{key!r}: slice_by is a column's name, or {{name: labels}}; got {by!r}.")
     if not batch.real:
         return None
     # Filler has no weight, so any label will do for it; its own could use up a slice.
     return Slices(column, labels[: batch.real], examples_of(values, batch).flatten().clamp(max=batch.real - 1))
 
 
+def owned(tensor: Tensor) -> Tensor:
+    """A flat copy, since the caller may change its tensor before the window is reduced."""
+    return tensor.clone() if tensor.ndim == 1 else tensor.clone(memory_format=torch.contiguous_format).view(-1)
+
+
 def recomputing() -> bool:
     """Whether a backward pass is running a checkpointed forward pass again, as opposed to a hook."""
+    if backward_pass() == -1:
+        return False
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code.co_filename.endswith(("checkpoint.py", "checkpointing.py")):

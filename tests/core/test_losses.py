@@ -71,6 +71,13 @@ def test_a_checkpointed_loss_is_reported_once():
     assert logs.counts["rewards/margins"] == len(logs.samples) == 5
 
 
+def test_a_loss_worked_out_in_a_backward_hook_is_reported():
+    scored = token_logprobs(tiny.model(), PreferenceCollator(tiny.PAD)(pair_rows()))
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: (dpo_loss(scored, torch.zeros(10)), None)[1])
+    assert recorded(x.backward, 5).counts["rewards/margins"] == 5
+
+
 def test_masked_pairs_are_left_out_of_the_loss():
     rows, model, options = pair_rows(), tiny.model(), {"loss_type": ["sigmoid", "sft"]}
     whole, part = (token_logprobs(model, PreferenceCollator(tiny.PAD)(some)) for some in (rows, rows[:3]))
