@@ -51,9 +51,14 @@ def per_token(output: Any, ids: Tensor, counted: Tensor, extras: bool = True) ->
     found, width = {}, ids.shape[1] - 1
     for ours, theirs in _FUSED if extras else _FUSED[:1]:
         if (values := getattr(output, theirs, None)) is not None:
-            values = values.detach() if values.requires_grad else values
-            found[ours] = values if values.shape[1] == width else values[:, -width:]
+            found[ours] = held(values if values.shape[1] == width else values[:, -width:])
     return found
+
+
+def held(output: Tensor) -> Tensor:
+    """A model's output, fit to keep: a CUDA graph writes each pass's outputs over those of the last."""
+    output = output.detach() if output.requires_grad else output
+    return output if output.is_cpu else output.clone()
 
 
 @torch.no_grad()

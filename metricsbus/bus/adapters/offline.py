@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from metricsbus.bus.adapters.base import Adapter
-from metricsbus.bus.adapters.forward import Outputs, per_token
+from metricsbus.bus.adapters.forward import Outputs, held, per_token
 from metricsbus.bus.adapters.later import Later, join
 from metricsbus.layout import IGNORED_LABEL, SequenceLayout
 from metricsbus.measures import dpo, sequences
@@ -191,6 +191,6 @@ class Reward(_Listening):
         texts: dict[str, Any] = {"prompt": original(batch, "prompt") or [""] * batch.size}
         for first, side in ((0, "chosen"), (batch.size, "rejected")):
             texts[side] = TokenColumn(ids, attended, first=first, original=original(batch, side))
-        scores = self._taken(outputs[0].logits).squeeze(-1).float()
+        scores = self._taken(held(outputs[0].logits)).squeeze(-1).float()
         centring = self.trainer.args.center_rewards_coefficient or 0.0
         sequences.report_scores(self.recorder, scores, inputs.get("margin", 0.0), centring, texts)
