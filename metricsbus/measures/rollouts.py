@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,17 +28,24 @@ class CompletionColumn(cells.Column):
             self._updates.append((ids, column))
 
     def read(self, places: Sequence[int]) -> list[Any]:
-        used = {ident: (column, row) for ids, column in self._updates[::-1] for row, ident in enumerate(ids)}
+        wanted = {self._ids[place] for place in places}
+        scored: dict[int, cells.Tokens] = {}
+        for ids, column in self._updates:
+            rows = {}
+            for row, ident in enumerate(ids):
+                if ident in wanted:  # only its first row: joined updates may hold a reused completion twice
+                    wanted.remove(ident)
+                    rows[ident] = row
+            if rows:
+                scored.update(zip(rows, column.read(list(rows.values())), strict=True))
         found = []
         for place in places:
             shown = None if self._originals is None else cells.plain(self._originals[place])
-            cell = cells.Tokens(np.array(self._tokens[place], dtype=np.int32), {}, shown)
-            if self._ids[place] in used:
-                column, sequence = used[self._ids[place]]
-                [scored] = column.read([sequence])
-                whole = len(scored.ids) == len(cell.ids) or (shown is not None and len(scored.ids))
-                cell = scored._replace(original=shown) if whole else cell
-            found.append(cell)
+            tokens, cell = self._tokens[place], scored.get(self._ids[place])
+            if cell is not None and (len(cell.ids) == len(tokens) or (shown is not None and len(cell.ids))):
+                found.append(cell._replace(original=shown))
+            else:
+                found.append(cells.Tokens(np.array(tokens, dtype=np.int32), {}, shown))
         return found
 
 
@@ -61,10 +69,11 @@ def total_reward(rewards: Tensor, weights: Tensor) -> Tensor:
 
 def no_signal(groups: Tensor) -> Tensor:
     """``[groups]``: whether a group's rewards are all alike. One with a single reward among Nones is not, in TRL."""
-    known = ~groups.isnan()
-    gaps = groups - groups.nanmean(1, keepdim=True)
-    deviation = (gaps.square().nansum(1) / (known.sum(1) - 1)).sqrt()
-    return (deviation <= 1e-8) & (known.sum(1) > 1) if groups.shape[1] > 1 else torch.ones_like(known[:, 0])
+    if groups.shape[1] == 1:
+        return torch.ones_like(groups[:, 0], dtype=torch.bool)
+    known = (groups == groups).sum(1)
+    gaps = groups - groups.nansum(1, keepdim=True) / known.unsqueeze(1)
+    return (((gaps * gaps).nansum(1) / (known - 1)).sqrt() <= 1e-8) & (known > 1)
 
 
 def pass_at(k: int, right: Tensor, tries: Tensor) -> Tensor:
@@ -86,7 +95,8 @@ def report_completions(
     means truncated; ``lengths`` leaves out tokens that the model did not write, such as a tool's."""
     on, batch = context.context_of(recorder), recorder._fitted(len(completion_ids))
     lengths = [len(ids) for ids in completion_ids] if lengths is None else lengths
-    sizes, ended = torch.tensor(lengths), torch.tensor([reason != "length" for reason in finish_reasons])
+    sizes = torch.from_numpy(np.array(lengths))
+    ended = torch.from_numpy(np.array([reason != "length" for reason in finish_reasons], dtype=bool))
     with recorder._in(batch):
         for reduction in ("mean", "min", "max"):
             recorder._own(reduction, f"completions/{reduction}_length", sizes)
@@ -122,55 +132,64 @@ def report_rewards(
     :func:`reward_names`. A group counts on the rank that holds its first completion. Nothing may be changed afterwards.
     """
     on, size = context.context_of(recorder), len(advantages)
-    batch, own, mine = recorder._fitted(size), recorder._own, slice(start, start + size)
-    total = total_reward(rewards, weights)
-    groups, known = total.view(-1, group_size), ~total.isnan()
-    places = torch.arange(start, start + size, device=total.device)
-    group, leads = places // group_size, places % group_size == 0
-    tries = known.view_as(groups).sum(1)[group]
-    by_name = dict(zip(names, rewards.unbind(1), strict=True))
+    batch, own = recorder._fitted(size), recorder._own
+
+    def mine(values: Tensor) -> Tensor:
+        return values if values.shape[0] == size else values[start : start + size]
+
+    all_totals = total_reward(rewards, weights)
+    groups, total = all_totals.view(-1, group_size), mine(all_totals)
+    known = total == total
+    group, leads = _groups_of(start, size, group_size, total.device)
+    all_named = dict(zip(names, rewards.unbind(1), strict=True))
+    named = {f"rewards/{name}": mine(values) for name, values in all_named.items()}
 
     with recorder._in(batch):
-        own("mean", "reward", total[mine], known[mine])
-        own("std", "reward_std", total[mine], known[mine])
-        for name, values in by_name.items():
-            given = ~values[mine].isnan()
-            own("mean", f"rewards/{name}/mean", values[mine], given)
-            own("std", f"rewards/{name}/std", values[mine], given)
+        own("mean", "reward", total, known)
+        own("std", "reward_std", total, known)
+        for key, values in named.items():
+            given = known if len(named) == 1 else values == values
+            own("mean", f"{key}/mean", values, given)
+            own("std", f"{key}/std", values, given)
         if zero_std:
-            own("mean", "frac_reward_zero_std", no_signal(groups)[group])
+            own("mean", "frac_reward_zero_std", no_signal(groups).index_select(0, group))
         if "histograms" in on.diagnostics:
-            own("distribution", "hist/reward", total[mine], known[mine])
-            own("distribution", "hist/advantage", advantages, known[mine])
-        scored_groups = leads & (tries > 0)
+            own("distribution", "hist/reward", total, known)
+            own("distribution", "hist/advantage", advantages, known)
         with_errors = "stderr" in on.diagnostics and on.evaluating
         if with_errors:
-            own("stderr", "reward/stderr", wide(groups).nanmean(1)[group], scored_groups)
+            own("stderr", "reward/stderr", wide(groups).nanmean(1)[group], leads & ~groups.isnan().all(1)[group])
 
-        is_right, judged = _judge(on.correct, {"reward": total} | by_name)
+        is_right, judged = _judge(on.correct, {"reward": all_totals} | all_named)
         if "lengths" in on.diagnostics and lengths is not None:
-            sizes = torch.tensor(lengths).to(total.device, non_blocking=True)
-            own("mean", "completions/mean_length_right", sizes, is_right[mine])
-            own("mean", "completions/mean_length_wrong", sizes, judged[mine] & ~is_right[mine])
+            sizes = torch.from_numpy(np.array(lengths)).to(total.device, non_blocking=True)
+            own("mean", "completions/mean_length_right", sizes, mine(is_right))
+            own("mean", "completions/mean_length_wrong", sizes, mine(judged ^ is_right))
         if "groups" in on.diagnostics:
-            right, tries = (flags.view_as(groups).sum(1)[group] for flags in (is_right, judged))
-            counted = leads & (tries > 0)
-            own("mean", "groups/all_right", right == tries, counted)
-            own("mean", "groups/all_wrong", right == 0, counted)
-            own("mean", "groups/mixed", (right > 0) & (right < tries), counted)
+            right, tries = (flags.view_as(groups).sum(1).index_select(0, group) for flags in (is_right, judged))
+            counted, all_right, all_wrong = leads.logical_and(tries), right == tries, right.logical_not()
+            own("mean", "groups/all_right", all_right, counted)
+            own("mean", "groups/all_wrong", all_wrong, counted)
+            own("mean", "groups/mixed", ~(all_right | all_wrong), counted)
             for k in sorted({2**n for n in range(group_size.bit_length())} | {group_size}) if on.evaluating else ():
                 own("mean", f"pass_at_{k}", pass_at(k, right, tries), leads & (tries >= k))
             if with_errors:
                 own("stderr", "pass_at_1/stderr", pass_at(1, right, tries), counted)
 
     if recorder._max_samples:
-        columns = {"group": [ident // group_size for ident in batch.ids], "reward": total[mine]}
-        columns |= {f"rewards/{name}": values[mine] for name, values in by_name.items()} | {"advantage": advantages}
-        ends = [groups.nan_to_num(-torch.inf).amax(1), groups.nan_to_num(torch.inf).amin(1)]
-        scores = torch.stack(ends, 1).masked_fill(groups.isnan().all(1, keepdim=True), torch.nan)
-        chunk = recorder._rows(batch, columns, scores[group])
+        columns = {"group": [ident // group_size for ident in batch.ids], "reward": total}
+        low = groups.sort(1).values[:, 0]  # NaN sorts last, so both ends are NaN only for a group of Nones
+        scores = torch.stack([groups.nan_to_num(-torch.inf).amax(1).maximum(low), low], 1)
+        chunk = recorder._rows(batch, columns | named | {"advantage": advantages}, scores.index_select(0, group))
         if chunk is not None:
             chunk.unit_size = group_size
+
+
+@lru_cache(16)
+def _groups_of(start: int, size: int, group_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each of a rank's completions: its group, and whether it is the first of that."""
+    places = torch.arange(start, start + size, device=device)
+    return places // group_size, places % group_size == 0
 
 
 def _judge(correct: context.Correct, rewards: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

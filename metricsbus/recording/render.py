@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ MAX_VIEW_TOKENS = 2_048
 RENDERED = "~rendered"
 
 _UNFINISHED = "\ufffd"
+_MAX_PIECES = 2**16
 
 
 class Renderer:
@@ -29,7 +29,8 @@ class Renderer:
         max_chars: int = MAX_CHARS,
     ) -> None:
         self.tokenizer, self.notices, self.redact, self.max_chars = tokenizer, notices, redact, max_chars
-        self._pieces: dict[int, str] = {}
+        #: The text of a token, or of the few that make up a character or two.
+        self._pieces: dict[tuple[int, ...], str] = {}
 
     def rows(self, rows: Iterable[Row]) -> list[Row]:
         """The same rows with their cells ready to write. One that cannot be made ready is withheld."""
@@ -85,7 +86,7 @@ class Renderer:
         return text.removesuffix(end or "")
 
     def _view(self, cell: Tokens, decoded: str) -> dict[str, list[Any]]:
-        ids = cell.ids[:MAX_VIEW_TOKENS].tolist()
+        ids = tuple(cell.ids[:MAX_VIEW_TOKENS].tolist())
         texts, starts = self._split(ids, decoded)
         view: dict[str, list[Any]] = {"text": texts}
         for name, scores in cell.scores.items():
@@ -100,24 +101,29 @@ class Renderer:
                 values.append(f" [... {len(cell.ids) - len(ids):,} tokens cut ...]" if name == "text" else None)
         return view
 
-    def _split(self, ids: list[int], decoded: str) -> tuple[list[str], Sequence[int]]:
+    def _split(self, ids: tuple[int, ...], decoded: str) -> tuple[list[str], Sequence[int]]:
         """The text in pieces of whole characters, and the token at which each starts."""
-        for token in set(ids) - self._pieces.keys():
-            self._pieces[token] = self._decode([token])
-        texts = [self._pieces[token] for token in ids]
-        if decoded.startswith("".join(texts)) and _UNFINISHED not in decoded:
+        texts = [self._piece((token,)) for token in ids] if _UNFINISHED not in decoded else None
+        if texts is not None and decoded.startswith("".join(texts)):
             return texts, range(len(ids))
         # A token's text can depend on the one before, so decode with that context and keep what is new.
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        decode = self._decode if backend is None else partial(backend.decode, skip_special_tokens=False)
         texts, starts, context, start = [], [], 0, 0
         for end in range(1, len(ids) + 1):
-            text = decode(ids[context:end])
+            text = self._piece(ids[context:end])
             if not text.endswith(_UNFINISHED) or end == len(ids) or end - start >= 8:
-                texts.append(text[len(decode(ids[context:start])) :])
+                texts.append(text[len(self._piece(ids[context:start])) :])
                 starts.append(start)
                 context, start = start, end
         return texts, starts
+
+    def _piece(self, ids: tuple[int, ...]) -> str:
+        if (text := self._pieces.get(ids)) is None:
+            if len(self._pieces) >= _MAX_PIECES:
+                self._pieces.clear()
+            backend = getattr(self.tokenizer, "backend_tokenizer", None)
+            text = self._decode(list(ids)) if backend is None else backend.decode(ids, skip_special_tokens=False)
+            self._pieces[ids] = text
+        return text
 
 
 def as_text(value: Any) -> str:
