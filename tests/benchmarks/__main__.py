@@ -28,7 +28,7 @@ def recorder():
 
 
 def small(method, ranks, target):
-    found = trainers.compare(method, ranks, windows=3, launches=8)
+    found = trainers.compare(method, ranks, windows=8, launches=4)
     detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s"
     show(f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, found["ratio"], target)
 

@@ -6,6 +6,7 @@ in processes of their own, and take turns, an optimizer step each. They have one
 
 import contextlib
 import io
+import os
 import random
 import resource
 import statistics
@@ -75,11 +76,20 @@ def build(name, steps):
     return trl.GRPOTrainer(tiny.model(**sizes), vowels, args=args, **parts)
 
 
+def pin(rank):
+    """Virtual cores differ in speed, so a rank of either run gets the same one."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+
+
 def side(name, windows, watched, turns):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         trainer = build(name, LOG_EVERY * windows + 1)
         for callback in [turns, *[MetricsBus()] * watched]:
             trainer.add_callback(callback)
+        if name != "smollm":
+            pin(trainer.args.process_index)
         set_seed(trainer.args.process_index)
         trainer.train()
         if name == "smollm":
