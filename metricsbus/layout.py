@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["SequenceLayout"]
-
 IGNORED_LABEL = -100
 BOUNDARY_FIELDS = ("cu_seq_lens_q", "seq_idx", "position_ids")
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "seq_idx", "position_ids")

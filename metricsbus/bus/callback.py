@@ -15,8 +15,6 @@ from metricsbus.recording.recorder import IDLE, Recorder
 from metricsbus.recording.render import MAX_CHARS
 from metricsbus.sinks.base import Sink
 
-__all__ = ["MetricsBus", "MetricsMixin"]
-
 
 class MetricsBus(TrainerCallback):
     """Exact metrics and sample tables for the trainer that holds it: ``trainer.add_callback(MetricsBus())``.

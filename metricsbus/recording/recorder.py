@@ -19,8 +19,6 @@ from metricsbus.recording.statistics import Table
 from metricsbus.recording.values import backward_pass, owned
 from metricsbus.recording.window import SKETCHED, Window
 
-__all__ = ["Recorder", "current"]
-
 T = TypeVar("T")
 SliceBy = str | Mapping[str, Sequence[Any]] | None
 
