@@ -14,7 +14,7 @@ def on(ranks, function, *args):
 def show(work, detail, figure, at_most=None, at_least=None):
     met = figure <= at_most if at_least is None else figure >= at_least
     target = f"<= {at_most}" if at_least is None else f">= {at_least}"
-    print(f"{work:<46} {detail:<34} {figure:>8.3f}  {target:<8} {'met' if met else 'MISSED'}", flush=True)
+    print(f"{work:<46} {detail:<36} {figure:>8.3f}  {target:<8} {'met' if met else 'MISSED'}", flush=True)
 
 
 def recorder():
@@ -28,9 +28,14 @@ def recorder():
 
 
 def small(method, ranks, target):
-    found = trainers.compare(method, ranks, windows=8, launches=4)
-    detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s"
+    found = trainers.compare(method, ranks, windows=8, launches=6)
+    detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['whole']:.3f}"
     show(f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, found["ratio"], target)
+
+
+def control():
+    found = trainers.compare("grpo", 1, windows=8, launches=6, control=True)
+    print(f"stock GRPO against itself, 1 rank: {found['ratio']:.3f}; total {found['whole']:.3f}", flush=True)
 
 
 def smollm():
@@ -64,6 +69,7 @@ BENCHMARKS = {
     "recorder": recorder,
     "dpo": lambda: (small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
     "grpo": lambda: (small("grpo", 2, 1.03), small("grpo", 1, 1.03)),
+    "control": control,
     "smollm": smollm,
     "padding-free": packed,
     "scale": scale,

@@ -100,18 +100,23 @@ def side(name, windows, watched, turns):
     return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def compare(name, ranks, windows, launches):
-    """Medians over logging windows and launches. Which run goes first flips with each launch."""
+def compare(name, ranks, windows, launches, control=False):
+    """Medians over logging windows and launches. Which run goes first flips with each launch.
+
+    As a `control`, neither run has the callback, so the ratio shows the method's own error.
+    """
     found = {"ours": [], "peer": [], "ratio": [], "ours_mib": [], "peer_mib": []}
     for launch in range(launches):
         barrier = context.Barrier(2 * ranks)
 
-        def run(watched, launch=launch, barrier=barrier):
-            return run_ranks(ranks, side, name, windows, watched, Turns(barrier, (launch + watched) % 2), timeout=3600)
+        def run(ours, launch=launch, barrier=barrier):
+            turns = Turns(barrier, (launch + ours) % 2)
+            return run_ranks(ranks, side, name, windows, ours and not control, turns, timeout=3600)
 
         with ThreadPoolExecutor(2) as pool:
             (ours, ours_mib), (peer, peer_mib) = (by_rank[0] for by_rank in pool.map(run, (True, False)))
         ratios = [a / b for a, b in zip(ours, peer, strict=True)]
         for key, values in zip(found, (ours, peer, ratios, [ours_mib], [peer_mib]), strict=True):
             found[key] += values
-    return {key: statistics.median(values) for key, values in found.items()}
+    medians = {key: statistics.median(values) for key, values in found.items()}
+    return medians | {"whole": sum(found["ours"]) / sum(found["peer"])}
