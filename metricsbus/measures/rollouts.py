@@ -62,7 +62,10 @@ def reward_names(names: Sequence[str]) -> list[str]:
 
 
 def total_reward(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum over ``[completions, functions]``. NaN stands for None, and stays only if all are None."""
+    """The weighted sum over ``[completions, functions]``. NaN stands for None, and stays only if all are None.
+
+    ``weights`` is ``[functions]``, or one such row for each completion.
+    """
     total = (rewards * weights.to(rewards.device)).nansum(1)
     return total.masked_fill(rewards.isnan().all(1), torch.nan)
 

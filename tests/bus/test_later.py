@@ -13,6 +13,7 @@ from metricsbus.bus.adapters.forward import held
 from metricsbus.bus.adapters.later import Later, Waiting, join
 from metricsbus.recording.batch import Batch
 from tests.support import stock, tiny
+from tests.support.ranks import run_ranks
 from tests.support.runs import lines, no_notices, windows
 
 LEARNING = {"learning_rate": 1e-2, "logging_steps": 3, "num_train_epochs": 2}
@@ -29,7 +30,14 @@ def dpo(out, **options):
 
 
 def grpo(out, **options):
-    return stock.grpo(out, {"max_samples": 8}, first_token, tiny.prompts(8), **LEARNING | GROUPS | options)
+    parts = {"rewards": first_token, "data": tiny.prompts(8)}
+    return stock.grpo(out, {"max_samples": 8}, **LEARNING | GROUPS | parts | options)
+
+
+class Reweighting(trl.GRPOTrainer):
+    def _prepare_inputs(self, batch):
+        self.reward_weights[1] = self.state.global_step
+        return super()._prepare_inputs(batch)
 
 
 def leaves(value, path=()):
@@ -39,6 +47,24 @@ def leaves(value, path=()):
     return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
 
 
+def recorded(make, out, options, waiting=later.MAX_WAITING):
+    """How many were joined each time, and every value of the record."""
+    sizes, joined = [], Batch.joined
+    trainer = make(out, **options)
+    with no_notices(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(later, "MAX_WAITING", waiting)
+        patch.setattr(Batch, "joined", lambda batches: (sizes.append(len(batches)), joined(batches))[1])
+        trainer.train()
+        trainer.evaluate()
+    return sizes, trainer.is_world_process_zero() and leaves(lines(out) + lines(out, "samples"))
+
+
+def assert_alike(together, apart):
+    assert any("tokens" in path for path in apart) and any("throughput/padding_share" in path for path in apart)
+    close = {path: pytest.approx(x, rel=1e-6, abs=1e-9) for path, x in apart.items() if isinstance(x, float)}
+    assert together == apart | close
+
+
 @pytest.mark.parametrize(
     ("make", "options"),
     [
@@ -46,27 +72,23 @@ def leaves(value, path=()):
         (dpo, {"ld_alpha": 0.5, "loss_type": ["ipo", "sft"]}),
         (dpo, {"precompute_ref_log_probs": True}),
         (grpo, {}),
+        (grpo, {"steps_per_generation": 8, "logging_steps": 5}),
         (grpo, {"beta": 0.1, "num_iterations": 2, "loss_type": "grpo"}),
     ],
 )
-def test_the_record_is_that_of_measuring_each_microbatch_at_once(make, options, tmp_path, monkeypatch):
-    def recorded(out):
-        sizes = []
-        monkeypatch.setattr(Batch, "joined", lambda batches: (sizes.append(len(batches)), joined(batches))[1])
-        trainer = make(out, **options)
-        with no_notices():
-            trainer.train()
-            trainer.evaluate()
-        return sizes, leaves(lines(out) + lines(out, "samples"))
-
-    joined = Batch.joined
-    sizes, together = recorded(tmp_path / "together")
-    monkeypatch.setattr(later, "MAX_WAITING", 1)
-    none, apart = recorded(tmp_path / "apart")
+def test_the_record_is_that_of_measuring_each_microbatch_at_once(make, options, tmp_path):
+    sizes, together = recorded(make, tmp_path / "together", options)
+    none, apart = recorded(make, tmp_path / "apart", options, waiting=1)
     assert max(sizes) >= 4 and not none
-    assert any("tokens" in path for path in apart) and any("throughput/padding_share" in path for path in apart)
-    close = {path: pytest.approx(x, rel=1e-6, abs=1e-9) for path, x in apart.items() if isinstance(x, float)}
-    assert together == apart | close
+    assert_alike(together, apart)
+
+
+def test_joined_rollouts_keep_each_ranks_own_rewards_and_each_steps_weights(tmp_path):
+    options = {"rewards": [first_token, stock.by_number], "data": tiny.prompts(12), "kind": Reweighting}
+    (sizes, together), _ = run_ranks(2, recorded, grpo, tmp_path / "together", options)
+    (_, apart), _ = run_ranks(2, recorded, grpo, tmp_path / "apart", options, waiting=1)
+    assert sizes[:3] == [3, 2, 8]  # the rest of the self-checked step, then two rollouts, then their updates
+    assert_alike(together, apart)
 
 
 def test_a_policy_at_its_reference_ties_on_every_joined_pair(tmp_path):
@@ -105,6 +127,21 @@ def test_waiting_is_bounded_keeps_its_order_and_joins_only_like_with_like(seed):
         if len(run) > 1:
             assert {one.kind for one in run} in ({"a"}, {"b"}) and all(one.seen.real == 2 for one in run)
             assert len(run) * max(one.places for one in run) <= later.MAX_PLACES
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_leaders_go_first_only_as_one_and_never_pass_an_earlier_leaders_followers(seed):
+    rng, waiting, added = random.Random(seed), Waiting(), []
+    for number in range(30):
+        leads = number % 5 == 3
+        kind = rng.choice(["lead"] * 9 + [None]) if leads else "follow"
+        added.append(Later(print, number, 8, kind, leads))
+        waiting.add(Batch(range(2 * number, 2 * number + 2), 2), added[-1])
+    runs = [[one.seen for one in run] for _, run in waiting.runs(joining=True)]
+    if all(one.kind for one in added):
+        assert runs == [[0, 1, 2], list(range(3, 30, 5)), [number for number in range(3, 30) if number % 5 != 3]]
+    else:
+        assert [number for run in runs for number in run] == list(range(30))
 
 
 def test_what_waits_holds_no_graph(tmp_path):

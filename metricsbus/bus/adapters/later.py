@@ -26,11 +26,16 @@ class Later(NamedTuple):
     places: int
     #: Neighbours that agree in this may be measured as one. None agrees with nothing.
     kind: Any = None
+    #: Whether those that follow refer to this one, as updates do to their rollout.
+    leads: bool = False
+
+
+_Item = tuple[Batch | None, Later]
 
 
 class Waiting:
     def __init__(self) -> None:
-        self._items: list[tuple[Batch | None, Later]] = []
+        self._items: list[_Item] = []
         self._places = 0
 
     def add(self, batch: Batch | None, later: Later) -> bool:
@@ -43,22 +48,30 @@ class Waiting:
         self._items, self._places = [], 0
 
     def runs(self, joining: bool) -> Iterator[tuple[Batch | None, list[Later]]]:
-        """Hand everything over, in order: each run of neighbours that can be measured as one, and its examples."""
+        """Hand everything over: each run that can be measured as one, and its examples."""
         items = self._items
         self.clear()
-        start = 0
-        while start < len(items):
-            first, lead = items[start]
-            batches, run, largest = [first] if first else [], [lead], lead.places
-            for batch, later in items[start + 1 :] if joining and lead.kind is not None else ():
-                largest = max(largest, later.places)  # all are padded to the longest
-                fits = largest * (len(run) + 1) <= MAX_PLACES
-                if not (fits and later.kind == lead.kind and first and batch and first.joins(batch)):
-                    break
-                batches.append(batch)
-                run.append(later)
-            start += len(run)
-            yield Batch.joined(batches) if len(run) > 1 else first, run
+        leaders = [item for item in items if item[1].leads]
+        if joining and len(leaders) > 1 and _run_length(leaders) == len(leaders):
+            # As one, they can all go before any of their followers, which so become neighbours too.
+            first = next(place for place, (_, later) in enumerate(items) if later.leads)
+            items = items[:first] + leaders + [item for item in items[first:] if not item[1].leads]
+        while items:
+            length = _run_length(items) if joining else 1
+            run, items = items[:length], items[length:]
+            batch = Batch.joined([batch for batch, _ in run if batch]) if length > 1 else run[0][0]
+            yield batch, [later for _, later in run]
+
+
+def _run_length(items: list[_Item]) -> int:
+    """How many of the first items can be measured as one."""
+    (first, head), largest = items[0], 0
+    for length, (batch, later) in enumerate(items):
+        largest = max(largest, later.places)  # all are padded to the longest
+        alike = head.kind is not None and later.kind == head.kind and first and batch and first.joins(batch)
+        if not alike or largest * (length + 1) > MAX_PLACES:
+            return max(length, 1)
+    return len(items)
 
 
 def join(parts: Sequence[Tensor], sides: int = 1) -> Tensor:

@@ -11,6 +11,8 @@ from metricsbus.measures.tokens import Scored
 
 
 class GRPO(Rollouts):
+    _joins = True
+
     def _written(self, generated: Any) -> Any:
         return generated[2]
 

@@ -48,9 +48,24 @@ class Rollout(NamedTuple):
     passes: list[Tensor]
 
 
+def _joined(run: list[Rollout], start: int) -> Rollout:
+    """Rollouts of one size as one, with the rewards from ``start`` of each. ``mask`` and ``passes`` are the first's."""
+    size = len(run[0].completion_ids)
+    listed = ("prompts", "completions", "completion_ids", "prompt_ids", *(["written"] if run[0].written else []))
+    lists: dict[str, Any] = {name: [item for one in run for item in getattr(one, name)] for name in listed}
+    return run[0]._replace(
+        **lists,
+        rewards=torch.stack([one.rewards for one in run])[:, start : start + size].flatten(0, 1),
+        weights=torch.stack([one.weights for one in run]).repeat_interleave(size, 0),
+        advantages=torch.cat([one.advantages for one in run]),
+    )
+
+
 class Rollouts(Adapter):
     exact = True
     nan_is_none = True
+    #: Whether several rollouts may be measured as one.
+    _joins = False
 
     _calls: Calls | None = None
     _rollout: Batch | None = None
@@ -130,10 +145,17 @@ class Rollouts(Adapter):
             output["completion_mask"],
             [result[0] for _, result in calls["_get_per_token_logps_and_entropies"]],
         )
-        return Later(self._measure_rollout, seen, seen.mask.numel())
+        # Joined, rollouts keep only this rank's rewards, and each completion is taken to be used once.
+        size = len(completion_ids)
+        alone = size % seen.group or trainer.num_iterations > 1 or callable(self.recorder._context.correct)
+        kind = None if alone or not self._joins else (size, seen.group, seen.written is None)
+        return Later(self._measure_rollouts, seen, seen.mask.numel(), kind, leads=True)
 
-    def _measure_rollout(self, run: list[Rollout]) -> None:
-        trainer, recorder, [seen] = self.trainer, self.recorder, run
+    def _measure_rollouts(self, run: list[Rollout]) -> None:
+        trainer, recorder, seen = self.trainer, self.recorder, run[0]
+        start = recorder._ranks.index * len(seen.completion_ids)
+        if len(run) > 1:
+            seen, start = _joined(run, start), 0
         size, ids = len(seen.completion_ids), seen.completion_ids
         assert recorder._batch is not None and size == recorder._batch.size == len(seen.advantages)
         lengths = [len(own) for own in ids] if seen.written is None else [sum(flags) for flags in seen.written]
@@ -147,7 +169,7 @@ class Rollouts(Adapter):
             for statistic in ("mean", "std") if ours != theirs else ():
                 self.renamed.add(f"rewards/{ours}/{statistic}")
                 self.superseded.add(f"rewards/{theirs}/{statistic}")
-        start, plain = recorder._ranks.index * size, self._groups_decide()
+        plain = self._groups_decide()
         rollouts.report_rewards(
             recorder, names, seen.rewards, seen.weights, seen.group, start, seen.advantages, lengths, plain
         )
