@@ -27,10 +27,11 @@ def recorder():
     show("collectives in a log of 200 keys and a table", "", logged, 2)
 
 
-def small(method, ranks, target):
-    found = trainers.compare(method, ranks, windows=8, launches=6)
+def small(method, ranks, target, pinned=True):
+    found = trainers.compare(method, ranks, windows=8, launches=6, pinned=pinned)
     detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['whole']:.3f}"
-    show(f"stock {method.upper()}, {ranks} rank{'s' * (ranks > 1)}: time", detail, found["ratio"], target)
+    where = f"{ranks} rank{'s' * (ranks > 1)}{', not pinned' * (not pinned)}"
+    show(f"stock {method.upper()}, {where}: time", detail, found["ratio"], target)
 
 
 def control():
@@ -39,7 +40,7 @@ def control():
 
 
 def smollm():
-    found = trainers.compare("smollm", 1, windows=2, launches=2)
+    found = trainers.compare("smollm", 1, windows=2, launches=2, pinned=False)
     show("SmolLM2-135M DPO: time", f"{found['ours']:.1f} s against {found['peer']:.1f} s", found["ratio"], 1.01)
     detail = f"{found['ours_mib']:.0f} MiB against {found['peer_mib']:.0f} MiB"
     show("SmolLM2-135M DPO: peak memory", detail, found["ours_mib"] / found["peer_mib"], 1.02)
@@ -67,7 +68,8 @@ def opening():
 
 BENCHMARKS = {
     "recorder": recorder,
-    "dpo": lambda: (small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
+    # What DPO saves is the time of its gathers, and pinning changes that.
+    "dpo": lambda: (small("dpo", 2, 0.75, pinned=False), small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
     "grpo": lambda: (small("grpo", 2, 1.03), small("grpo", 1, 1.03)),
     "control": control,
     "smollm": smollm,

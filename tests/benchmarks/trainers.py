@@ -83,12 +83,12 @@ def pin(rank):
         os.sched_setaffinity(0, {cores[rank % len(cores)]})
 
 
-def side(name, windows, watched, turns):
+def side(name, windows, watched, turns, pinned):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         trainer = build(name, LOG_EVERY * windows + 1)
         for callback in [turns, *[MetricsBus()] * watched]:
             trainer.add_callback(callback)
-        if name != "smollm":
+        if pinned:
             pin(trainer.args.process_index)
         set_seed(trainer.args.process_index)
         trainer.train()
@@ -100,7 +100,7 @@ def side(name, windows, watched, turns):
     return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def compare(name, ranks, windows, launches, control=False):
+def compare(name, ranks, windows, launches, pinned=True, control=False):
     """Medians over logging windows and launches. Which run goes first flips with each launch.
 
     As a `control`, neither run has the callback, so the ratio shows the method's own error.
@@ -111,7 +111,7 @@ def compare(name, ranks, windows, launches, control=False):
 
         def run(ours, launch=launch, barrier=barrier):
             turns = Turns(barrier, (launch + ours) % 2)
-            return run_ranks(ranks, side, name, windows, ours and not control, turns, timeout=3600)
+            return run_ranks(ranks, side, name, windows, ours and not control, turns, pinned, timeout=3600)
 
         with ThreadPoolExecutor(2) as pool:
             (ours, ours_mib), (peer, peer_mib) = (by_rank[0] for by_rank in pool.map(run, (True, False)))
