@@ -14,6 +14,8 @@ from metricsbus.recording import sketch
 
 MAX_SLICE_VALUES = 64
 OTHER = "other"
+#: Tables merged at once. Many more outgrow the CPU's caches, and the time then grows faster than the ranks.
+_BLOCK = 128
 
 #: A key, then the column and value that it is sliced by; both are empty for the key as a whole.
 Name = tuple[str, str, str]
@@ -120,6 +122,8 @@ class Table:
         tables = [table for table in tables if table.reductions]
         if len(tables) <= 1:
             return tables[0] if tables else Table()
+        if len(tables) > _BLOCK:
+            return Table.merge(Table.merge(tables[start : start + _BLOCK]) for start in range(0, len(tables), _BLOCK))
         reductions: dict[str, str] = {}
         for declared in {id(table.reductions): table.reductions for table in tables}.values():
             for key, reduction in declared.items():

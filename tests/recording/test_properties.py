@@ -75,6 +75,21 @@ def test_any_split_order_and_merge_gives_the_exact_result(rows, seed):
         assert sum(counts) == len(finite) and np.all(np.diff(edges) > 0) and len(edges) == len(counts) + 1 <= 65
 
 
+def test_hundreds_of_ranks_merge_to_the_exact_result():
+    generator = torch.Generator().manual_seed(0)
+    values, tables = 1 + 1e-4 * torch.rand(300, 3, dtype=torch.float64, generator=generator), []
+    for rank, own in enumerate(values):
+        metrics = Recorder()
+        metrics.std("std", own)
+        metrics.sum("rows", torch.ones(3), slice_by={"s": [f"{299 - rank:03}"] * 3})
+        tables.append(metrics._window.table())
+    merged = Table.merge(tables)
+    assert merged.state("std").value("std") == pytest.approx(values.std().item(), rel=1e-9)
+    rows = {value: state.total for (key, _, value), state in merged.by_name().items() if key == "rows"}
+    assert rows == {"": 900, "other": 3 * (300 - 64)} | {f"{number:03}": 3 for number in range(64)}
+    assert merged.overflowed == {"s"}
+
+
 @seeded
 @given(st.lists(st.integers(-5, 5), min_size=1, max_size=60), st.integers(1, 12), st.integers())
 def test_the_same_rows_are_chosen_however_they_arrive(scores, limit, seed):
