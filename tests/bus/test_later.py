@@ -161,8 +161,9 @@ def test_what_waits_holds_no_graph(tmp_path):
 
     alive, counts = weakref.WeakSet(), []
     with no_notices():
-        dpo(tmp_path, kind=Unused).train()
-    assert len(counts) == 24 and set(counts) == {counts[0]} != {0}
+        for bus in (None, {"max_samples": 8}):
+            stock.dpo(tmp_path, bus, tiny.pairs(23), kind=Unused, **LEARNING | PAIRS).train()
+    assert counts[:24] == counts[24:] and min(counts) > 0
 
 
 def test_an_output_is_copied_only_off_the_cpu():
