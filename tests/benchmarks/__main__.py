@@ -68,7 +68,7 @@ def opening():
 
 BENCHMARKS = {
     "recorder": recorder,
-    # What DPO saves is the time of its gathers, and pinning changes that.
+    # On 2 ranks DPO gains less when pinned, so both are shown.
     "dpo": lambda: (small("dpo", 2, 0.75, pinned=False), small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
     "grpo": lambda: (small("grpo", 2, 1.03), small("grpo", 1, 1.03)),
     "control": control,
