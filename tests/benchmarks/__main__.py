@@ -28,15 +28,15 @@ def recorder():
 
 
 def small(method, ranks, target, pinned=True):
-    found = trainers.compare(method, ranks, windows=8, launches=6, pinned=pinned)
-    detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['whole']:.3f}"
+    found = trainers.compare(method, ranks, pinned=pinned)
+    detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['total']:.3f}"
     where = f"{ranks} rank{'s' * (ranks > 1)}{', not pinned' * (not pinned)}"
     show(f"stock {method.upper()}, {where}: time", detail, found["ratio"], target)
 
 
 def control():
-    found = trainers.compare("grpo", 1, windows=8, launches=6, control=True)
-    print(f"stock GRPO against itself, 1 rank: {found['ratio']:.3f}; total {found['whole']:.3f}", flush=True)
+    found = trainers.compare("grpo", 1, control=True)
+    print(f"stock GRPO against itself, 1 rank: {found['ratio']:.3f}; total {found['total']:.3f}", flush=True)
 
 
 def smollm():

@@ -100,7 +100,7 @@ def side(name, windows, watched, turns, pinned):
     return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def compare(name, ranks, windows, launches, pinned=True, control=False):
+def compare(name, ranks, windows=8, launches=6, pinned=True, control=False):
     """Medians over logging windows and launches. Which run goes first flips with each launch.
 
     As a `control`, neither run has the callback, so the ratio shows the method's own error.
@@ -119,4 +119,4 @@ def compare(name, ranks, windows, launches, pinned=True, control=False):
         for key, values in zip(found, (ours, peer, ratios, [ours_mib], [peer_mib]), strict=True):
             found[key] += values
     medians = {key: statistics.median(values) for key, values in found.items()}
-    return medians | {"whole": sum(found["ours"]) / sum(found["peer"])}
+    return medians | {"total": sum(found["ours"]) / sum(found["peer"])}
