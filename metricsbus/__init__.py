@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
+    from metricsbus.entry import Entry
     from metricsbus.layout import SequenceLayout
     from metricsbus.recording.recorder import Recorder, current
     from metricsbus.report.load import load_run
-    from metricsbus.sinks.base import Entry, Sink
+    from metricsbus.sinks.base import Sink
 
 __all__ = ["Entry", "MetricsBus", "MetricsMixin", "Recorder", "SequenceLayout", "Sink", "current", "load_run"]
 
 # Loaded on first use, so that a plain Accelerate loop or a report does not wait for transformers.
 _HOMES = {
-    "Entry": "sinks.base",
+    "Entry": "entry",
     "MetricsBus": "bus.callback",
     "MetricsMixin": "bus.callback",
     "Recorder": "recording.recorder",

@@ -7,13 +7,16 @@ import metricsbus
 
 PACKAGE = Path(metricsbus.__file__).parent
 FLOORS = [
-    {"layout", "notices"},
+    {"content", "layout", "notices", "redaction"},
+    {"entry"},
     {"recording"},
     {"measures"},
+    {"store"},
     {"core", "sinks", "testing"},
     {"bus"},
-    {"trainers"},
-    {"demo", "report"},
+    {"trainers", "launcher"},
+    {"analysis"},
+    {"demo", "report", "viewer"},
     {"cli", "__main__", "__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(FLOORS) for name in names}

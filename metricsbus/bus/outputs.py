@@ -10,12 +10,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from metricsbus.bus.settings import Settings
+from metricsbus.entry import Entry
 from metricsbus.measures.alerts import Alerts
 from metricsbus.notices import Notices
 from metricsbus.recording.cells import plain
 from metricsbus.recording.logs import Logs
 from metricsbus.sinks import choose
-from metricsbus.sinks.base import Entry
 from metricsbus.sinks.console import ConsoleSink
 from metricsbus.sinks.dispatch import Guarded
 from metricsbus.sinks.record import Record

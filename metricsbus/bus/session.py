@@ -15,6 +15,7 @@ from metricsbus.bus.outputs import Outputs, Result
 from metricsbus.bus.phase import STEP_LOSS, Phase
 from metricsbus.bus.settings import Settings
 from metricsbus.bus.trust import Trust
+from metricsbus.entry import Entry
 from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.context import NEW_TOKENS, Context
 from metricsbus.recording import samples
@@ -24,7 +25,6 @@ from metricsbus.recording.logs import Logs
 from metricsbus.recording.recorder import Recorder
 from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table
-from metricsbus.sinks.base import Entry
 
 
 class _TrainerRecorder(Recorder):

@@ -1,6 +1,6 @@
 """Samples as a table in the terminal."""
 
-from metricsbus.sinks.base import Entry
+from metricsbus.entry import Entry
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import columns, shown
 

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from metricsbus.entry import Entry
 from metricsbus.notices import Notices
-from metricsbus.sinks.base import Entry, Sink
+from metricsbus.sinks.base import Sink
 
 #: Seconds that training waits for a sink. One that takes longer is not waited for again until it has caught up.
 PATIENCE = 20.0

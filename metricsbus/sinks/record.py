@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from metricsbus.entry import Entry
 from metricsbus.notices import Notices
-from metricsbus.sinks.base import Entry
 
 FORMAT = 1
 FOLDER = "metricsbus"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-from metricsbus.sinks.base import Entry
+from metricsbus.entry import Entry
 from metricsbus.sinks.names import BOOKKEEPING, SLICE, prefix, tag, unprefixed
 from metricsbus.sinks.tables import Rows, columns, shown, visible
 

@@ -4,8 +4,8 @@ import re
 import zlib
 from typing import Any
 
+from metricsbus.entry import Entry
 from metricsbus.sinks import tokens
-from metricsbus.sinks.base import Entry
 from metricsbus.sinks.names import tag
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import columns, visible

@@ -1,7 +1,7 @@
 """Small records with known contents."""
 
+from metricsbus.entry import Entry
 from metricsbus.notices import Notices
-from metricsbus.sinks.base import Entry
 from metricsbus.sinks.record import Record
 
 ALERT = {"name": "kl_spike", "message": "KL rose to 9 at step 2; <b>lower</b> the learning rate."}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from metricsbus.sinks.base import Entry
+from metricsbus.entry import Entry
 from metricsbus.sinks.choose import from_trainer
 from tests.support import tiny
 from tests.support.readback import AWKWARD

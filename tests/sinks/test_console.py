@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from metricsbus.sinks.base import Entry
+from metricsbus.entry import Entry
 from metricsbus.sinks.console import ConsoleSink
 from tests.sinks.scenario import MIXED, streams
 from tests.support.readback import AWKWARD, AWKWARD_SHOWN

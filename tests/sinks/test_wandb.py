@@ -1,6 +1,6 @@
 import pytest
 
-from metricsbus.sinks.base import Entry
+from metricsbus.entry import Entry
 from metricsbus.sinks.wandb import WandbSink, media_name
 from tests.sinks.scenario import ALERT, HISTOGRAM, STEPS
 from tests.support.readback import AWKWARD_SHOWN, Markup, WandbRun

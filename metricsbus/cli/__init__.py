@@ -1,0 +1,39 @@
+"""The ``metricsbus`` command. Each module here is a subcommand, with an ``add_parser(commands)``.
+
+A subcommand imports what it needs only when it runs, so that ``--help`` is quick.
+"""
+
+import argparse
+import io
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples hold any text, whatever the terminal's encoding
+    try:
+        return options.run(options) or 0
+    except ModuleNotFoundError as error:
+        hint = "; in a clone of metricsbus, run: pip install '.[all]'" if error.name else ""
+        print(f"metricsbus: {error}{hint}", file=sys.stderr)
+        return 1
+    except (ValueError, OSError, ImportError) as error:
+        print(f"metricsbus: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="metricsbus", description="Exact metrics for DPO and GRPO training.")
+    parser.add_argument("--version", action="version", version=version("metricsbus"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}").add_parser(commands)
+    return parser

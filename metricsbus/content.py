@@ -1,0 +1,231 @@
+"""What a text cell holds: plain text, a chat or other data, with its images and who wrote which part."""
+
+import hashlib
+import io
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+#: The longer side of a stored image, in pixels.
+THUMBNAIL_SIDE = 256
+_MAX_DEPTH = 16
+_MEDIA = ("image", "image_url", "video", "audio")
+#: The fields that a chat's media block may have besides its type. With any other, a dict is just data.
+_MEDIA_FIELDS = {"type", "url", "path", "text", *_MEDIA}
+_REASONING = ("reasoning_content", "thinking")
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Content:
+    """One cell, whole and redacted."""
+
+    #: Text as it is, a chat as a conversation, and anything else as JSON.
+    text: str
+    #: Set for a chat. A picture in it is ``{"type": "image", "hash": ...}``.
+    messages: list[dict[str, Any]] | None = None
+    #: The ranges of ``text``, in a completion, that a tool or an environment wrote rather than the model.
+    environment: tuple[Span, ...] = ()
+    #: JPEG thumbnails by hash.
+    images: Mapping[str, bytes] = field(default_factory=dict)
+
+    def marked(self) -> str:
+        """The text for a table. A chat names its speakers already, so only plain text needs marks."""
+        if self.messages is not None:
+            return self.text
+        parts, end = [], 0
+        for start, stop in self.environment:
+            parts += [self.text[end:start], "[environment: ", self.text[start:stop], "]"]
+            end = stop
+        return "".join([*parts, self.text[end:]])
+
+
+def content_of(value: Any, redact: Callable[[str], str], generated: bool = False) -> Content:
+    """Any value as a cell. In ``generated`` content, the turns that are not the assistant's are the environment's."""
+    if isinstance(value, str):
+        return Content(redact(str.__str__(value)))
+    images: dict[str, bytes] = {}
+    data = _json_data(value, redact, images)
+    if not is_chat(data):
+        return Content(redact(_block_text(data) if _is_picture(data) else _json(data)), images=images)
+    turns = [_turn_text(message) for message in data]
+    whole = "\n".join(turns)
+    # A rule may look across fields, as at "user: ...". Then the messages would still hold what it removes.
+    if (safe := redact(whole)) != whole:
+        return Content(safe, images=images)
+    spans, start = [], 0
+    for message, turn in zip(data, turns, strict=True):
+        if generated and message["role"] != "assistant":
+            spans.append((start, start + len(turn)))
+        start += len(turn) + 1
+    return Content(whole, data, tuple(spans), images)
+
+
+def prompt_id(prompt: Any) -> str:
+    """A hash of the prompt's content, before redaction. It is the same in every run."""
+    if not isinstance(prompt, str):
+        prompt = json.dumps(_without_nones(_json_data(prompt, str, None)), sort_keys=True)
+    return hashlib.blake2b(prompt.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def is_chat(value: Any) -> bool:
+    def is_message(item: Any) -> bool:
+        if not (isinstance(item, Mapping) and isinstance(item.get("role"), str)):
+            return False
+        has_body = any(name in item for name in ("content", "tool_calls", *_REASONING))
+        return has_body and isinstance(item.get("tool_calls") or [], list)
+
+    return isinstance(value, list | tuple) and len(value) > 0 and all(map(is_message, value))
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    failed: bool
+
+
+def tool_calls(messages: Sequence[Mapping[str, Any]]) -> list[ToolCall]:
+    """A chat's calls in order. A result answers the call with its id, or else the earliest open call of its tool."""
+    names: list[str] = []
+    waiting: dict[int, Any] = {}
+    failed: set[int] = set()
+    for message in messages:
+        if message["role"] == "assistant":
+            waiting.clear()
+        for call in message.get("tool_calls") or ():
+            waiting[len(names)] = call.get("id") if isinstance(call, Mapping) else None
+            names.append(str(_function(call).get("name")))
+        if message["role"] == "tool" and waiting:
+            by_id = [n for n, given in waiting.items() if given is not None and given == message.get("tool_call_id")]
+            by_name = [n for n in waiting if names[n] == message.get("name")]
+            answered = (by_id or by_name or list(waiting))[0]
+            del waiting[answered]
+            if is_tool_error(message):
+                failed.add(answered)
+    return [ToolCall(name, number in failed) for number, name in enumerate(names)]
+
+
+def is_tool_error(message: Mapping[str, Any]) -> bool:
+    """Whether a tool's result is ``{"error": ...}``, as TRL writes a failure, or starts with ``Error``."""
+    result = message.get("content")
+    if isinstance(result, Mapping):
+        return bool(result.get("error"))
+    return isinstance(result, str) and result.startswith(("Error", "{'error': '", "{'error': \"", '{"error": "'))
+
+
+def conversation_counts(completion: Any) -> dict[str, int]:
+    """The columns ``turns``, ``tool_calls`` and ``tool_errors``. Plain text is one turn."""
+    if not is_chat(completion):
+        return {"turns": 1, "tool_calls": 0, "tool_errors": 0}
+    calls = tool_calls(completion)
+    return {
+        "turns": sum(message["role"] == "assistant" for message in completion),
+        "tool_calls": len(calls),
+        "tool_errors": sum(call.failed for call in calls),
+    }
+
+
+def cut(text: str, limit: int) -> str:
+    """Keep both ends: a prompt's question and a completion's answer come last."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[: limit - half]} [... {len(text) - limit:,} characters cut ...] {text[len(text) - half :]}"
+
+
+def _json_data(value: Any, redact: Callable[[str], str], images: dict[str, bytes] | None, depth: int = 0) -> Any:
+    """The value in JSON's types, with each string redacted. Thumbnails are added to ``images``."""
+    if isinstance(value, str):
+        return redact(str.__str__(value))
+    if value is None or type(value) in (bool, int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if depth > _MAX_DEPTH:
+        return "..."
+    if hasattr(value, "getpixel"):
+        return _picture(value, images)
+    if isinstance(value, Mapping):
+        if value.keys() == {"bytes", "path"}:  # an image that `datasets` has not decoded
+            return {"type": "image"}
+        if "content" in value and "role" in value and isinstance(value["content"], list):
+            value = {**value, "content": [_without_payload(block) for block in value["content"]]}
+        return {redact(str(key)): _json_data(item, redact, images, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_data(item, redact, images, depth + 1) for item in value]
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        if len(value.shape) > 1:
+            return f"[array {'x'.join(map(str, value.shape))}]"
+        return _json_data(value.tolist(), redact, images, depth + 1)
+    return f"[{len(value)} bytes]" if isinstance(value, bytes) else redact(str(value))
+
+
+def _is_media(block: Any) -> bool:
+    if not (isinstance(block, Mapping) and isinstance(block.get("type"), str) and block["type"] in _MEDIA):
+        return False
+    return all(name in _MEDIA_FIELDS or item is None for name, item in block.items()) and not block.get("text")
+
+
+def _without_payload(block: Any) -> Any:
+    """A media block as its picture, or else as its type alone: a data URL can be megabytes long."""
+    if not _is_media(block):
+        return block
+    return block["image"] if hasattr(block.get("image"), "getpixel") else {"type": block["type"].removesuffix("_url")}
+
+
+def _picture(image: Any, images: dict[str, bytes] | None) -> dict[str, Any]:
+    name = hashlib.blake2b(repr(image.size).encode() + image.tobytes(), digest_size=16).hexdigest()
+    if images is not None and name not in images:
+        small, encoded = image.convert("RGB"), io.BytesIO()
+        small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        small.save(encoded, "JPEG", quality=85)
+        images[name] = encoded.getvalue()
+    return {"type": "image", "hash": name, "width": image.width, "height": image.height}
+
+
+def _is_picture(block: Any) -> bool:
+    return isinstance(block, dict) and block.keys() == {"type", "hash", "width", "height"}
+
+
+def _without_nones(data: Any) -> Any:
+    """Arrow gives each message the fields of all the others in its dataset, as None."""
+    if isinstance(data, dict):
+        return {key: _without_nones(item) for key, item in data.items() if item is not None}
+    return [_without_nones(item) for item in data] if isinstance(data, list) else data
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False)
+
+
+def _function(call: Any) -> Mapping[str, Any]:
+    if not isinstance(call, Mapping):
+        return {"name": call}
+    return call["function"] if isinstance(call.get("function"), Mapping) else call
+
+
+def _block_text(block: Any) -> str:
+    if isinstance(block, str):
+        return block
+    if _is_picture(block):
+        return f"[image {block['width']}x{block['height']}]"
+    if _is_media(block):
+        return f"[{block['type']}]"
+    fields = _without_nones(block) if isinstance(block, dict) else {}
+    is_text = fields.keys() == {"type", "text"} and fields["type"] == "text" and isinstance(fields["text"], str)
+    return fields["text"] if is_text else _json(block)
+
+
+def _turn_text(message: Mapping[str, Any]) -> str:
+    lines = [f"[thinks] {message[name]}" for name in _REASONING if message.get(name)]
+    content = message.get("content")
+    blocks = content if isinstance(content, list) else [content]
+    lines += [_block_text(block) for block in blocks if block is not None and block != ""]
+    for function in map(_function, message.get("tool_calls") or ()):
+        arguments = function.get("arguments") or ""
+        lines.append(f"[calls {function.get('name')}({arguments if isinstance(arguments, str) else _json(arguments)})]")
+    speaker = f"{message['role']} ({message['name']})" if message.get("name") else message["role"]
+    return f"{speaker}: " + "\n".join(lines)
