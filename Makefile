@@ -3,6 +3,7 @@ VENV ?= .venv
 # The release that the tests and the figures in docs/ were run on.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+WORKERS ?= 2
 
 .PHONY: demo test test-slow test-oldest lint format benchmark
 
@@ -10,7 +11,7 @@ demo: $(VENV)/ready
 	$(BIN)/metricsbus demo
 
 test: $(VENV)/ready
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(WORKERS)
 
 test-slow: $(VENV)/ready
 	$(BIN)/pytest -m slow
