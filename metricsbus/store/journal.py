@@ -1,0 +1,86 @@
+"""Each rank's journal of an attempt: where its checkpoints fell among its batches, and what it could not keep."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from metricsbus.notices import Notices
+from metricsbus.store.folder import JOURNALS, Link
+from metricsbus.store.lines import read_lines
+from metricsbus.store.parts import Part
+
+
+class Event(msgspec.Struct, omit_defaults=True):
+    format: int
+    #: The number of the first batch that this event does not come after.
+    batch: int = 0
+    #: In a journal's first event: how many ranks write.
+    ranks: int | None = None
+    #: The step of a checkpoint.
+    checkpoint: int | None = None
+    #: How many of ``what`` were lost, and why.
+    lost: int = 0
+    what: str = "examples"
+    why: str = ""
+    #: The last step that was sure to keep its text.
+    text_stopped: int | None = None
+
+
+def journal_path(folder: Path, attempt: str, rank: int | None) -> Path:
+    """With no rank, the journal of the main process's logs. Its batches are logs."""
+    return folder / JOURNALS / f"{attempt}-{'logs' if rank is None else rank}.jsonl"
+
+
+def encode_events(events: Iterable[Event]) -> bytes:
+    return b"".join(msgspec.json.encode(event) + b"\n" for event in events)
+
+
+def read_journal(folder: Path, attempt: str, rank: int | None) -> list[Event]:
+    return [event for event, _ in read_lines(journal_path(folder, attempt, rank), Event, Notices())]
+
+
+def _checkpoint_batch(events: Sequence[Event], step: int | None) -> int | None:
+    # A second checkpoint at a step replaces the first.
+    return next((event.batch for event in reversed(events) if step is not None and event.checkpoint == step), None)
+
+
+def first_batch_cut(folder: Path, link: Link, rank: int, parts: Sequence[Part]) -> int | None:
+    """The first of a rank's batches that came after the link's checkpoint, or None if the run keeps them all."""
+    if link.step is None:
+        return None
+    if (batch := _checkpoint_batch(read_journal(folder, link.attempt, rank), link.step)) is not None:
+        return batch
+    from metricsbus.store.parquet import first_batch_after
+
+    return first_batch_after(link.step, parts)
+
+
+def gaps(folder: Path, ancestry: Sequence[Link]) -> list[str]:
+    """What the journals say that the run lacks, as sentences."""
+    sentences: list[str] = []
+    events: list[Event] = []
+    for link in ancestry:
+        events += [e for e in read_journal(folder, link.attempt, None) if link.logs is None or e.batch < link.logs]
+        names = (path.stem.partition("-")[2] for path in (folder / JOURNALS).glob(f"{link.attempt}-*.jsonl"))
+        journals = {int(name): read_journal(folder, link.attempt, int(name)) for name in names if name.isdecimal()}
+        ranks = max((event.ranks or 0 for journal in journals.values() for event in journal), default=0)
+        if missing := [str(rank) for rank in range(ranks) if rank not in journals]:
+            sentences.append(
+                f"The examples of rank{'s' * (len(missing) > 1)} {', '.join(missing)} (of {ranks} ranks) are missing"
+                f"{'' if link.step is None else f' up to step {link.step}'}. If nodes have separate disks, copy each "
+                f"node's metricsbus folder into {folder}."
+            )
+        for rank, journal in sorted(journals.items()):
+            cut = _checkpoint_batch(journal, link.step)
+            events += [event for event in journal if cut is None or event.batch < cut]
+            if cut is None and link.logs is not None:
+                sentences.append(f"Rank {rank} may not have written all its examples before checkpoint {link.step}.")
+    lost: Counter[tuple[str, str]] = Counter()
+    for event in events:
+        lost[event.what, event.why] += event.lost
+    sentences += [f"{count:,} {what} were lost because {why}." for (what, why), count in lost.items() if count]
+    if stops := [event.text_stopped for event in events if event.text_stopped is not None]:
+        sentences.append(f"The disk budget ran out at step {min(stops)}, so later examples have numbers but no text.")
+    return list(dict.fromkeys(sentences))

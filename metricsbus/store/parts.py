@@ -1,0 +1,58 @@
+"""The names of the store's Parquet files.
+
+A rank numbers the batches that it adds. A file holds a range of one rank's batches, and its name says which.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+_NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d+)\.parquet")
+
+
+class Part(NamedTuple):
+    attempt: str
+    rank: int
+    #: The first batch, and the one after the last.
+    start: int
+    stop: int
+    directory: Path
+
+    @property
+    def path(self) -> Path:
+        return self.directory / f"{batch_id(self.attempt, self.rank, self.start)}-{self.stop:09}.parquet"
+
+    def between(self, start: int, stop: int, directory: Path) -> "Part":
+        return Part(self.attempt, self.rank, start, stop, directory)
+
+
+def batch_id(attempt: str, rank: int, batch: int) -> str:
+    """How the ids of a batch's examples start. They sort in the order in which the rank added them."""
+    return f"{attempt}-{rank:04}-{batch:09}"
+
+
+def example_ids(attempt: str, rank: int, batch: int, rows: int) -> list[str]:
+    start, width = batch_id(attempt, rank, batch), len(str(rows - 1))
+    return [f"{start}-{row:0{width}}" for row in range(rows)]
+
+
+def list_parts(directory: Path) -> list[Part]:
+    """In order, with a merged file before the files that it was made from."""
+    try:
+        names = os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    matches = filter(None, map(_NAME.fullmatch, names))
+    parts = [Part(match[1], int(match[2]), int(match[3]), int(match[4]), directory) for match in matches]
+    return sorted(parts, key=lambda part: (part.attempt, part.rank, part.start, -part.stop))
+
+
+def without_merged(parts: Iterable[Part]) -> list[Part]:
+    """Leave out the files that a merge has replaced but not yet removed."""
+    kept: list[Part] = []
+    for part in parts:
+        if not (kept and kept[-1][:2] == part[:2] and part.stop <= kept[-1].stop):
+            kept.append(part)
+    return kept

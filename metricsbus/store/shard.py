@@ -1,0 +1,136 @@
+"""One rank's files of examples, dataset texts and images. Only one thread uses a shard."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from metricsbus.entry import Example
+from metricsbus.store import parquet, rows
+from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS
+from metricsbus.store.parts import Part, example_ids, list_parts
+
+#: Rows are written early once they take this much memory.
+BUFFER_BYTES = 32 * 2**20
+#: This many files of one level are merged into one of the next.
+FILES_A_MERGE = 8
+#: A file of this size is not merged again.
+FINAL_BYTES = 16 * 2**20
+#: About what Arrow needs to keep track of one array.
+_BYTES_A_COLUMN = 1024
+_INSERT = "INSERT OR IGNORE INTO stored SELECT value FROM json_each(?)"
+
+
+class Shard:
+    def __init__(self, folder: Path, attempt: str, rank: int, attempts: Collection[str]) -> None:
+        """``attempts`` are those whose texts and images this one can rely on."""
+        self._folder, self._attempt, self._rank = folder, attempt, rank
+        self._stored = _StoredHashes([folder / TEXTS, folder / IMAGES], attempts)
+        # In the order written: a reader must find the text of every example that it can see.
+        self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: []}
+        self._start = self._stop = 0
+        #: The files that may yet be merged, oldest first, each with the number of merges behind it.
+        self._mergeable: dict[str, list[tuple[Part, int]]] = {kind: [] for kind in self._buffers}
+        self.buffered_bytes = 0
+        self.buffered_rows = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.buffered_bytes >= BUFFER_BYTES
+
+    def add(self, batch: int, examples: Sequence[Example]) -> None:
+        """Batch numbers must rise."""
+        tables = rows.to_tables(examples, example_ids(self._attempt, self._rank, batch, len(examples)))
+        if not self.buffered_rows:
+            self._start = batch
+            self._stored.read_new_files()
+        new = {EXAMPLES: tables.examples}
+        if texts := self._stored.add(tables.texts):
+            new[TEXTS] = rows.texts_table({digest: tables.texts[digest] for digest in texts})
+        if images := self._stored.add(tables.images):
+            new[IMAGES] = rows.images_table({digest: tables.images[digest] for digest in images})
+        for kind, table in new.items():
+            self._buffers[kind].append(table)
+            self.buffered_bytes += table.get_total_buffer_size() + _BYTES_A_COLUMN * table.num_columns
+        self._stop = batch + 1
+        self.buffered_rows += len(examples)
+
+    def flush(self) -> None:
+        """Write what has been added. After an OSError it is still held, for another flush or :meth:`discard`."""
+        for kind, tables in self._buffers.items():
+            if tables:
+                mergeable = self._mergeable[kind]
+                # After a flush that failed halfway, this kind may have a file for the first batches already.
+                start = max(self._start, mergeable[-1][0].stop if mergeable else 0)
+                part = Part(self._attempt, self._rank, start, self._stop, self._folder / kind)
+                parquet.write_part(self._folder, part, [table.schema for table in tables], tables)
+                mergeable.append((part, 0))
+                tables.clear()
+        self.buffered_bytes = self.buffered_rows = 0
+
+    def discard(self) -> None:
+        for kind, tables in self._buffers.items():
+            for table in tables if kind != EXAMPLES else ():
+                self._stored.remove(table["hash"].to_pylist())
+            tables.clear()
+        self.buffered_bytes = self.buffered_rows = 0
+
+    def merge(self) -> None:
+        """Merge like a counter carries, so that a row is rewritten only a few times however long the run."""
+        for files in self._mergeable.values():
+            try:
+                while files and files[-1][0].path.stat().st_size < FINAL_BYTES:
+                    last = files[-FILES_A_MERGE:]
+                    if len(last) < FILES_A_MERGE or last[0][1] != last[-1][1]:
+                        break
+                    files[-FILES_A_MERGE:] = [(parquet.merge(self._folder, [part for part, _ in last]), last[0][1] + 1)]
+                else:
+                    files.clear()
+            except (OSError, pa.ArrowInvalid):
+                # Nothing is lost: these files just stay apart.
+                files.clear()
+
+
+class _StoredHashes:
+    """The hashes of the texts and images that the run has. They are in a temporary file, as there may be millions."""
+
+    def __init__(self, directories: Sequence[Path], attempts: Collection[str]) -> None:
+        self._directories, self._attempts = directories, attempts
+        self._read: set[Part] = set()
+        self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._database.execute("PRAGMA journal_mode = OFF")
+        self._database.execute("CREATE TABLE stored (hash TEXT PRIMARY KEY) WITHOUT ROWID")
+
+    def add(self, hashes: Iterable[str]) -> list[str]:
+        """Returns those that are new."""
+        listed = list(hashes)
+        if not listed:
+            return []
+        # Few statements: each gives up the GIL, and then waits for the training thread to return it.
+        missing = "SELECT json_group_array(value) FROM json_each(?) WHERE value NOT IN stored"
+        try:
+            (new,) = self._database.execute(missing, [json.dumps(listed)]).fetchone()
+            self._database.execute(_INSERT, [new])
+            return json.loads(new)
+        except sqlite3.Error:  # no room for the temporary file: storing a text twice does no harm
+            return listed
+
+    def remove(self, hashes: Iterable[str]) -> None:
+        self._database.execute(
+            "DELETE FROM stored WHERE hash IN (SELECT value FROM json_each(?))", [json.dumps(list(hashes))]
+        )
+
+    def read_new_files(self) -> None:
+        """Learn what earlier attempts and the other ranks on this disk have stored."""
+        with suppress(OSError, pa.ArrowInvalid, sqlite3.Error):  # merged meanwhile; the next call finds the new file
+            parts = {
+                part for folder in self._directories for part in list_parts(folder) if part.attempt in self._attempts
+            }
+            self._read &= parts
+            for part in parts - self._read:
+                for table in parquet.read_part(part, ["hash"]):
+                    self._database.execute(_INSERT, [json.dumps(table["hash"].to_pylist())])
+                self._read.add(part)

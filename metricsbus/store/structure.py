@@ -1,0 +1,65 @@
+"""A text cell as two strings: its text, and JSON for the rest, which points into the text rather than repeating it."""
+
+import json
+from typing import Any
+
+from metricsbus.content import Content
+
+#: A shorter string takes less room than a pointer to it.
+_SHORTEST_POINTED_TO = 16
+
+
+def storable(text: str) -> str:
+    """Parquet holds only UTF-8, so a lone surrogate is spelled out as ``\\ud800``."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def pack(content: Content) -> tuple[str, str | None]:
+    """The text and its structure. Plain text has none."""
+    text = storable(content.text)
+    structure: dict[str, Any] = {}
+    if content.messages is not None:
+        pointers: list[tuple[list[str | int], int, int]] = []
+        structure["messages"] = _without_text(content.messages, [], text, pointers)
+        structure["pointers"] = pointers
+    if content.environment and len(text) == len(content.text):
+        structure["environment"] = content.environment
+    elif content.environment:
+        structure["environment"] = [[len(storable(content.text[:at])) for at in span] for span in content.environment]
+    if content.images:
+        structure["images"] = list(content.images)
+    return text, json.dumps(structure, ensure_ascii=False, separators=(",", ":")) if structure else None
+
+
+def unpack(text: str, structure: str | None) -> tuple[Content, list[str]]:
+    """The cell without its images, and their hashes."""
+    fields = json.loads(structure or "{}")
+    for path, start, stop in fields.get("pointers", ()):
+        holder = fields["messages"]
+        for part in path[:-1]:
+            holder = holder[part]
+        holder[path[-1]] = text[start:stop]
+    spans = tuple((start, stop) for start, stop in fields.get("environment", ()))
+    return Content(text, fields.get("messages"), spans), fields.get("images", [])
+
+
+def _without_text(
+    value: Any, path: list[str | int], text: str, pointers: list[tuple[list[str | int], int, int]]
+) -> Any:
+    """``value`` with None in place of each string that ``text`` holds. Where those are is added to ``pointers``."""
+    if isinstance(value, dict):
+        named = ((storable(key), item) for key, item in value.items())
+        return {key: _without_text(item, [*path, key], text, pointers) for key, item in named}
+    if isinstance(value, list):
+        return [_without_text(item, [*path, index], text, pointers) for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    value = storable(value)
+    if len(value) < _SHORTEST_POINTED_TO:
+        return value
+    # Turns come in order, but a turn's fields may not, so search from the last string of an earlier turn.
+    earlier = next((start for where, start, _ in reversed(pointers) if where[0] != path[0]), 0)
+    if (start := text.find(value, earlier)) < 0:
+        return value
+    pointers.append((path, start, start + len(value)))
+    return None
