@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: demo test test-slow test-oldest lint format benchmark
+.PHONY: demo test test-slow test-oldest test-gpu lint format benchmark
 
 demo: $(VENV)/ready
 	$(BIN)/metricsbus demo
@@ -15,6 +15,12 @@ test: $(VENV)/ready
 
 test-slow: $(VENV)/ready
 	$(BIN)/pytest -m slow
+
+# GPU_PYTHON may be any Python that has a CUDA build of torch, our dependencies and pytest. Nothing is installed into it.
+GPU_PYTHON ?= $(BIN)/python
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/ready)
+	status=0; $(GPU_PYTHON) -m pytest -m gpu -n $(WORKERS) -rA --show-capture=stdout tests/gpu || status=$$?; \
+		$(GPU_PYTHON) -m tests.benchmarks.gpu && exit $$status
 
 # The oldest releases that pyproject.toml allows, laid over the environment rather than into it.
 test-oldest: $(VENV)/oldest-trl/ready $(VENV)/oldest-transformers/ready
