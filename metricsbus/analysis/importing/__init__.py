@@ -1,0 +1,1 @@
+"""Makes a run from TRL's ``completions`` files or verl's dumps."""

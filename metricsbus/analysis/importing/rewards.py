@@ -1,0 +1,147 @@
+"""Decides which columns are the rewards, how they make the total, and which of them says what is right."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from metricsbus.analysis.importing.files import Batch, Format, Row
+from metricsbus.analysis.text import excerpt
+
+#: Rewards pass through float32 on their way to a file.
+_TOLERANCE = 1e-5
+_SAYS_RIGHT = re.compile("correct|accuracy|(?<![a-z])acc(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Rewards:
+    #: For each reward function. One that is recorded but is no part of the total has 0.
+    weights: dict[str, float]
+    #: The column that holds the total, or None if that is the weighted sum.
+    total: str | None
+    #: The function whose value is above 0 for a right answer, or None for the total.
+    correct: str | None
+
+    def total_of(self, row: Row) -> float | None:
+        if self.total is not None:
+            return number_in(row, self.total)
+        given = [weight * row[name] for name, weight in self.weights.items() if row.get(name) is not None]
+        return sum(given) if given else None
+
+    def is_right(self, row: Row) -> bool | None:
+        value = self.total_of(row) if self.correct is None else number_in(row, self.correct)
+        return value > 0 if value is not None and math.isfinite(value) else None
+
+
+def number_in(row: Row, name: str) -> float | None:
+    return None if row.get(name) is None else float(row[name])
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the files hold besides prompts, completions and steps."""
+
+    #: A value for each row, and NaN where it has none.
+    numbers: dict[str, np.ndarray]
+    #: The columns of ``numbers`` that hold only true and false.
+    flags: set[str]
+    #: For each other column, a sentence that names its first value that is no number.
+    others: dict[str, str]
+
+
+def survey(kind: Format, batches: Iterable[Batch]) -> Columns:
+    """Reads every row, so that whatever is wrong with a file is found before anything is written."""
+    found: dict[str, tuple[array, array]] = {}
+    others: dict[str, str] = {}
+    not_flags, count = set(), 0
+    for batch in batches:
+        for place, row in zip(batch.places, batch.rows, strict=True):
+            for name, value in row.items():
+                if value is None or name in others or name in (kind.prompt, kind.completion):
+                    continue
+                if not (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
+                    others[name] = f"{batch.file}, {place}: {name!r} must be a number, not {excerpt(repr(value), 40)}."
+                    continue
+                if name not in found:
+                    found[name] = array("q"), array("d")
+                found[name][0].append(count)
+                found[name][1].append(value)
+                if not isinstance(value, bool):
+                    not_flags.add(name)
+            count += 1
+    if not count:
+        raise ValueError("the files hold no rows.")
+    numbers = {name: np.full(count, np.nan) for name in found if name not in others}
+    for name, column in numbers.items():
+        column[np.asarray(found[name][0])] = found[name][1]
+    return Columns(numbers, numbers.keys() - not_flags, others)
+
+
+def choose_rewards(
+    kind: Format, columns: Columns, named: Mapping[str, float | None] | None, correct: str | None
+) -> Rewards:
+    """``named`` holds the user's columns, each with its weight if one was given."""
+    for name in [*(named or kind.totals), "advantage"]:
+        if name in columns.others:
+            raise ValueError(columns.others[name])
+    names = list(named or _default_names(kind, columns))
+    known = excerpt(", ".join(columns.numbers), 200) or "none"
+    for name in names:
+        if name not in columns.numbers:
+            raise ValueError(f"no column of numbers is called {name!r}. Those that there are: {known}.")
+    if not names:
+        why = next(iter(columns.others.values()), "")
+        raise ValueError(f"the files have no column of numbers to take as the reward. {why}".rstrip())
+
+    given = {name: weight for name, weight in (named or {}).items() if weight is not None}
+    total = None if given else next((name for name in kind.totals if name in names), None)
+    weights = {name: given.get(name, 1.0) for name in names}
+    if total is not None:
+        weights = _weights_within(total, names, kind, columns.numbers)
+    if correct is None:
+        saying = [name for name in weights if _SAYS_RIGHT.search(name)]
+        return Rewards(weights, total, saying[0] if len(saying) == 1 and len(names) > 1 else None)
+    if correct not in names:
+        raise ValueError(f"--correct must name one of the rewards: {excerpt(', '.join(names), 200)}.")
+    return Rewards(weights, total, None if correct == total else correct)
+
+
+def _default_names(kind: Format, columns: Columns) -> list[str]:
+    # Beside a total, a flag such as verl's "acc" is one of its parts. Without one, it would be added to the reward.
+    has_total = any(name in columns.numbers for name in kind.totals)
+    skipped = {"advantage", *kind.labels, *(() if has_total else columns.flags)}
+    return [name for name in columns.numbers if name not in skipped]
+
+
+def _weights_within(total: str, names: list[str], kind: Format, numbers: dict[str, np.ndarray]) -> dict[str, float]:
+    """The parts' weights, if they make up the total. If not, the total is the one function with a weight."""
+    copies = [
+        name for name in kind.totals if name in names and np.allclose(numbers[name], numbers[total], equal_nan=True)
+    ]
+    parts = sorted((name for name in names if name not in [total, *copies]), key=lambda name: name in kind.totals)
+    scored = np.isfinite(numbers[total])
+    if parts and scored.any():
+        values = np.column_stack([np.nan_to_num(numbers[name][scored], posinf=0, neginf=0) for name in parts])
+        if (weights := _fit(values, numbers[total][scored])) is not None:
+            return dict(zip(parts, weights, strict=True))
+    return {total: 1.0} | dict.fromkeys(parts, 0.0)
+
+
+def _fit(values: np.ndarray, totals: np.ndarray) -> list[float] | None:
+    """Weights that give every total, up to a constant, from as few of the first columns as can; or None."""
+    slack = _TOLERANCE * max(1.0, np.abs(totals).max())
+    if np.abs(values.sum(axis=1) - totals).max() <= slack:
+        return [1.0] * values.shape[1]
+    values, totals = values - values.mean(axis=0), totals - totals.mean()
+    if np.abs(totals).max() <= slack:
+        return None
+    for used in range(1, values.shape[1] + 1):
+        weights = np.linalg.lstsq(values[:, :used], totals)[0]
+        if np.abs(values[:, :used] @ weights - totals).max() <= slack:
+            idle = np.abs(values[:, :used] * weights).max(axis=0) <= slack
+            found = [0.0 if unused else float(f"{weight:.5g}") for weight, unused in zip(weights, idle, strict=True)]
+            return found + [0.0] * (values.shape[1] - used)
+    return None

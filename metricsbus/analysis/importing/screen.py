@@ -1,0 +1,36 @@
+"""What ``metricsbus import`` prints: what it read, and what it decided that the files do not say."""
+
+import shlex
+from pathlib import Path
+
+from metricsbus.analysis.importing.convert import Imported
+from metricsbus.analysis.importing.files import TRL
+from metricsbus.analysis.text import counted, safe
+
+
+def lines_of(found: Imported, output: Path, split: str) -> list[str]:
+    rewards = found.rewards
+    paid = {name: weight for name, weight in rewards.weights.items() if weight}
+    total = " + ".join(name if weight == 1 else f"{weight:g} x {name}" for name, weight in paid.items()) or "0"
+    if rewards.total is not None and rewards.total not in paid:
+        total = f"{rewards.total}, which is {total} up to a constant"
+    counts = f"{counted(found.completions, 'completion')} in {counted(found.groups, 'group')}"
+    lines = [
+        f"Imported {counts} from {counted(found.steps, 'step')} of {found.kind.trainer}, as the split {split}.",
+        f"The total reward is {total}. Change that with --rewards.",
+        f"A completion is right if {rewards.correct or 'the total reward'} is above 0. Change that with --correct.",
+    ]
+    if unpaid := [name for name in rewards.weights if name not in paid]:
+        lines.append(f"These are kept as rewards with a weight of 0: {', '.join(unpaid)}.")
+    if not found.has_advantages:
+        lines.append("The files hold no advantages, so they were worked out from the total reward as GRPO does.")
+    if found.contradictions:
+        lines.append(
+            f"Warning: in {counted(found.contradictions, 'group')} the files' advantages do not follow this total. "
+            "If the run had weights, or a column is no reward, import again with --rewards NAME=WEIGHT ..."
+        )
+    if found.repeats:
+        lines.append(f"Left out {counted(found.repeats, 'step')} that only repeated the rollouts of the step before.")
+    if found.kind is TRL:
+        lines.append("TRL saves only the last batch before each log, which after an evaluation is the evaluation's.")
+    return [*map(safe, lines), f"Next: metricsbus explain {safe(shlex.quote(str(output)))}"]

@@ -1,0 +1,66 @@
+"""Lists of prompts, and the datasets that they filter."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from metricsbus.content import prompt_id
+
+FORMAT = 1
+
+
+def write_list(path: Path, prompt_ids: Iterable[str]) -> int:
+    """Returns the number of prompts written."""
+    ids = sorted(set(prompt_ids))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"format": FORMAT, "prompt_ids": ids}, indent=1) + "\n")
+    return len(ids)
+
+
+def drop_prompts(dataset: Any, prompts: str | os.PathLike[str] | Iterable[str], *, invert: bool = False) -> Any:
+    """A ``datasets`` dataset without the rows that have one of these prompts; with ``invert``, with only those rows.
+
+    ``prompts`` is the file that ``metricsbus prompts --output`` wrote, or some values of ``prompt_id``.
+    """
+    listed = set(_read_list(Path(prompts)) if isinstance(prompts, str | os.PathLike) else prompts)
+    # A set's order differs between processes, and would change the fingerprint that `datasets` caches by.
+    lookup = dict.fromkeys(sorted(listed))
+    kept = dataset.filter(lambda row: (_id_of(row) in lookup) == invert)
+    before, after = _size(dataset), _size(kept)
+    if listed and before and after == (0 if invert else before):
+        warnings.warn(
+            f"metricsbus: none of the {len(listed):,} listed prompts is in this dataset. Filter the dataset as the "
+            "trainer gets it, after any map that changes its prompts.",
+            stacklevel=2,
+        )
+    return kept
+
+
+def _read_list(path: Path) -> list[str]:
+    try:
+        stored = json.loads(path.expanduser().read_bytes())
+        version, ids = stored["format"], stored["prompt_ids"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is not a list that `metricsbus prompts --output` wrote.") from None
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}; upgrade metricsbus to read it.")
+    return ids
+
+
+def _id_of(row: Mapping[str, Any]) -> str:
+    if "prompt" in row:
+        return prompt_id(row["prompt"])
+    if "chosen" in row and "rejected" in row:
+        from trl.data_utils import extract_prompt
+
+        return prompt_id(extract_prompt(row)["prompt"])
+    raise ValueError(f"the dataset needs a 'prompt' column, or 'chosen' and 'rejected'. It has: {', '.join(row)}.")
+
+
+def _size(dataset: Any) -> int | None:
+    """The rows of a dataset or of a dict of them; None for a stream."""
+    rows = getattr(dataset, "num_rows", None)
+    return sum(rows.values()) if isinstance(rows, dict) else rows
