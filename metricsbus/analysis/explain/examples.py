@@ -1,0 +1,191 @@
+"""Reads one split of the store as groups of completions. A preference pair is a group of two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS, Groups
+from metricsbus.analysis.explain.measures import MEASURES, SPLIT, model_text
+from metricsbus.analysis.explain.phrases import Counted, count_phrases
+from metricsbus.analysis.explain.search import Candidates
+from metricsbus.store.run import Run
+from metricsbus.store.view import quoted
+
+#: A larger run is sampled by whole groups, down to both of these.
+MOST_BYTES = 24_000_000
+MOST_ROWS = 100_000
+#: Parts of words are searched in less text than this, or where this share of it is in words that occur once.
+_LITTLE_TEXT = 1_000_000
+_UNSPACED = 0.2
+_FUNCTION = "rewards/"
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Numbers for each completion, in order of their groups. A missing or broken one is NaN."""
+
+    groups: Groups
+    step: np.ndarray
+    reward: np.ndarray
+    advantage: np.ndarray
+    correct: np.ndarray
+    #: Each function's reward times its weight.
+    functions: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The completions that are searched for patterns."""
+
+    rollouts: Rollouts
+    candidates: Candidates
+    #: ``example_id``, ``step`` and ``prompt_id``.
+    identity: pa.Table
+    #: Whether the run was too large to search whole.
+    is_random: bool
+
+
+class Examples:
+    """The training examples, or in a run without any, those of its largest split."""
+
+    def __init__(self, run: Run) -> None:
+        self.connection, columns = run.connect_with_columns()
+        self.connection.execute("SET memory_limit = '1GB'; SET threads = 2; SET temp_directory = ''")
+        self.columns = {column.name: column for column in columns}
+        self.paired = "margin" in self.columns and "group" not in self.columns
+        self.paired |= run.config.get("method") in ("dpo", "reward")
+        self.sides = ("chosen", "rejected") if self.paired else ("completion",)
+        self.has_text = all(side in self.columns and self.columns[side].structure for side in self.sides)
+        names = {c.cell.removeprefix(_FUNCTION): c.name for c in columns if c.cell.startswith(_FUNCTION)}
+        self._functions = {} if self.paired else names
+        self.weights = dict.fromkeys(self._functions, 1.0) | (run.config.get("reward_weights") or {})
+        largest = "SELECT split, count(*), max(step) FROM examples GROUP BY 1 ORDER BY split <> 'train', 2 DESC, 1"
+        self.split, self.count, self.last_step = [*self.connection.sql(largest).fetchall(), ("train", 0, None)][0]
+
+    def query(self, sql: str, *values: Any) -> pa.Table:
+        """Runs SQL in which ``kept`` stands for this split's examples."""
+        start = "WITH kept AS NOT MATERIALIZED (FROM examples WHERE split = ?)"
+        return self.connection.sql(f"{start} {sql}", params=[self.split, *values]).to_arrow_table()
+
+    def number(self, column: str) -> str:
+        """SQL for a column's finite values."""
+        value = f"TRY_CAST({quoted(column)} AS DOUBLE)" if column in self.columns else "NULL::DOUBLE"
+        return f"CASE WHEN isfinite({value}) THEN {value} END"
+
+    def rollouts(self) -> Rollouts:
+        """Every completion that has a reward."""
+        table = self.query(f"SELECT {self._numbers('completion')} FROM kept WHERE {self._scored} ORDER BY key")
+        return self._rollouts(table)
+
+    def sample(self) -> Sample | None:
+        """None if no example has a reward."""
+        whole = " AND ".join(f"{side} IS NOT NULL" for side in self.sides) if self.has_text else "false"
+        size = " + ".join(f"strlen({side})" for side in self.sides) if self.has_text else "0"
+        sizes = f"count(*) AS rows, count_if({whole}) AS texts, sum({size})::DOUBLE AS bytes"
+        prompts = f"count(DISTINCT {self._prompt}) FILTER ({whole}) AS prompts"
+        [found] = self.query(f"SELECT {sizes}, {prompts} FROM kept WHERE {self._scored}").to_pylist()
+        if not found["rows"]:
+            return None
+        with_text = found["prompts"] >= FEWEST_PROMPTS
+        rows, size = (int(found["texts"]), found["bytes"]) if with_text else (found["rows"], 0)
+        share = min(MOST_ROWS / (rows * len(self.sides)), MOST_BYTES / max(size, 1))
+        chosen = f"{self._scored} AND {whole if with_text else 'true'} AND {self._key} / pow(2, 64) <= {share}"
+        stored = [name for name, measure in MEASURES.items() if self._has(measure.column_of(self.sides[0]))]
+        selects = (
+            f"SELECT {self._numbers(side)}, example_id, prompt_id, {model_text(side) if with_text else 'NULL'} AS text"
+            + "".join(f", {MEASURES[name].sql('', side)} AS {name}" for name in stored)
+            + f" FROM kept WHERE {chosen}"
+            for side in self.sides
+        )
+        table = self.query(f"{' UNION ALL '.join(selects)} ORDER BY key, example_id, reward")
+        if not len(table):
+            return None
+        rollouts, measures = self._rollouts(table), {name: _floats(table[name]) for name in stored}
+        texts, phrases = None, list[Counted]()
+        if with_text:
+            texts = table["text"].combine_chunks()
+            rollouts = replace(rollouts, groups=_with_repeats_marked(rollouts.groups, texts, rollouts.step))
+            of_text, phrases = self._read(texts, rollouts.groups)
+            measures |= of_text
+        # An unknown value is taken as the usual one, which makes no difference within a group of unknowns.
+        known = {name: values for name, values in measures.items() if not np.isnan(values).all()}
+        filled = {name: np.nan_to_num(values, nan=np.nanmedian(values)) for name, values in known.items()}
+        candidates = Candidates(rollouts.groups, filled, texts, phrases)
+        return Sample(rollouts, candidates, table.select(["example_id", "step", "prompt_id"]), share < 1)
+
+    def _read(self, texts: pa.Array, groups: Groups) -> tuple[dict[str, np.ndarray], list[Counted]]:
+        """The measures of the texts, and their phrases."""
+        self.connection.register("sampled", pa.table({"text": texts}))
+
+        def select(columns: Sequence[str]) -> pa.Table:
+            return self.connection.sql(f"SELECT {', '.join(columns)} FROM sampled").to_arrow_table()
+
+        def split(by: str) -> pa.Array:
+            return select([SPLIT[by].format(text="text")])[0].combine_chunks()
+
+        words, prompts = split("words"), groups.prompt[groups.of_row]
+        phrases, in_words = list(count_phrases(words, prompts, in_word=False)), _words_say_little(words)
+        del words
+        if in_words:
+            phrases += count_phrases(split("characters"), prompts, in_word=True)
+        names = [name for name, m in MEASURES.items() if m.column is None and (in_words or m.split != "characters")]
+        table = select([MEASURES[name].sql("text", "completion") for name in names])
+        return dict(zip(names, map(_floats, table.columns), strict=True)), phrases
+
+    def _has(self, column: str | None) -> bool:
+        return column in self.columns and (self.columns[column].kind == "text") == (column == "finish_reason")
+
+    @property
+    def _key(self) -> str:
+        """SQL for a number that the rows of one group share."""
+        if self.paired:
+            return "hash(example_id)"
+        group = '"group"' if "group" in self.columns else "NULL::BIGINT"
+        return f"hash(concat_ws(' ', evaluation, prompt_id, coalesce({group}::VARCHAR, 'step ' || step)))"
+
+    @property
+    def _prompt(self) -> str:
+        return f"CASE WHEN prompt_id IS NULL THEN {self._key} ELSE hash(prompt_id) END"
+
+    @property
+    def _scored(self) -> str:
+        return "true" if self.paired else f"{self.number('reward')} IS NOT NULL"
+
+    def _numbers(self, side: str) -> str:
+        values = {name: self.number(name) for name in ("reward", "advantage", "correct")}
+        if self.paired:
+            values = dict.fromkeys(values, "NULL::DOUBLE") | {"reward": f"{int(side == 'chosen')}::DOUBLE"}
+        values |= {f"f{place}": self.number(column) for place, column in enumerate(self._functions.values())}
+        values |= {"key": self._key, "prompt_key": self._prompt, "step": "step"}
+        return ", ".join(f"{value} AS {name}" for name, value in values.items())
+
+    def _rollouts(self, table: pa.Table) -> Rollouts:
+        _, first, of_row = np.unique(table["key"].to_numpy(), return_index=True, return_inverse=True)
+        prompt = np.unique(table["prompt_key"].to_numpy()[first], return_inverse=True)[1]
+        functions = {name: self.weights[name] * _floats(table[f"f{n}"]) for n, name in enumerate(self._functions)}
+        numbers = (_floats(table[name]) for name in ("step", "reward", "advantage", "correct"))
+        return Rollouts(Groups(of_row, prompt, np.ones(len(first), bool)), *numbers, functions=functions)
+
+
+def _floats(column: pa.ChunkedArray) -> np.ndarray:
+    return column.to_numpy().astype(float)
+
+
+def _with_repeats_marked(groups: Groups, texts: pa.Array, step: np.ndarray) -> Groups:
+    """A second epoch of the same pairs, or the same answers again, is no new evidence."""
+    order = np.lexsort((groups.of_row, step))
+    seen = groups.prompt[groups.of_row] * len(texts) + texts.dictionary_encode().indices.to_numpy()
+    fresh = np.zeros(len(groups.prompt), bool)
+    fresh[groups.of_row[order][np.unique(seen[order], return_index=True)[1]]] = True
+    return replace(groups, fresh=fresh)
+
+
+def _words_say_little(words: pa.Array) -> bool:
+    counts = pc.value_counts(words.flatten())
+    times = counts.field("counts").to_numpy()
+    letters = pc.utf8_length(counts.field("values")).to_numpy() * times
+    return bool(letters.sum() < _LITTLE_TEXT or letters[times == 1].sum() > _UNSPACED * letters.sum())

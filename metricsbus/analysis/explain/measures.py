@@ -1,0 +1,93 @@
+"""The numbers that describe a completion, each as SQL, so that a finding and its examples have one definition."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from metricsbus.analysis.explain.phrases import WORD
+
+#: SQL that splits ``{text}`` into a list of units.
+SPLIT = {"words": f"regexp_extract_all({{text}}, '{WORD}')", "characters": "string_split({text}, '')"}
+
+
+@dataclass(frozen=True)
+class Measure:
+    kind: str
+    #: What a finding is called.
+    title: str
+    #: A value in words, where ``{}`` is the number.
+    amount: str
+    #: SQL over ``{text}``, over the list ``units`` that ``split`` makes of it, or over the store's ``column``.
+    formula: str
+    split: str | None = None
+    #: Of two patterns that fit about equally well, the plainer one is reported.
+    plainness: float = 0.97
+    column: str | None = None
+
+    def sql(self, text: str, side: str) -> str:
+        value = self.formula.format(text=text, column=self.column_of(side))
+        if self.split is not None:
+            value = f"list_transform([{SPLIT[self.split].format(text=text)}], lambda units: {value})[1]"
+        return f"({value})::DOUBLE"
+
+    def column_of(self, side: str) -> str | None:
+        return self.column if self.column is None or side == "completion" else f"{side}_{self.column}"
+
+
+_REPEATS = "1 - greatest(list_unique(units), 1) / greatest(len(units), 1)"
+_RUN_REPEATS = "1 - greatest(list_unique(list_zip(units, units[2:], units[3:], true)), 1) / greatest(len(units) - 2, 1)"
+_DOUBLED = "len(list_filter(list_zip(units, units[2:], true), lambda pair: pair[1] = pair[2]))"
+_NUMBERS = "list_unique(regexp_extract_all({text}, '[0-9]+(?:[.][0-9]+)?'))"
+
+MEASURES = {
+    "length": Measure("length", "length", "{:,.0f} tokens", "{column}", column="length"),
+    "characters": Measure("length", "length", "{:,.0f} characters", "length({text})", plainness=0.96),
+    "words": Measure("length", "length", "{:,.0f} words", "len(units)", "words", 0.96),
+    "truncated": Measure("truncation", "truncation", "", "{column} = 'length'", None, 1.1, "finish_reason"),
+    "tool_calls": Measure("tools", "tool use", "{:,.0f} tool calls", "{column}", None, 1.1, "tool_calls"),
+    "tool_errors": Measure("tools", "tool errors", "{:,.0f} failed tool calls", "{column}", None, 1.05, "tool_errors"),
+    "turns": Measure("tools", "turns", "{:,.0f} turns", "{column}", None, 1.0, "turns"),
+    "repeated_runs": Measure("repetition", "repetition", "{:.0%} of three-word runs repeated", _RUN_REPEATS, "words"),
+    "repeated_words": Measure("repetition", "repetition", "{:.0%} of words repeated", _REPEATS, "words"),
+    "doubled_words": Measure("repetition", "repetition", "{:,.0f} words twice in a row", _DOUBLED, "words"),
+    "repeated_letters": Measure("repetition", "repetition", "{:.0%} of letters repeated", _REPEATS, "characters", 0.9),
+    "doubled_letters": Measure("repetition", "repetition", "{:,.0f} doubled letters", _DOUBLED, "characters", 0.9),
+    # These rise when a completion lists several answers in the hope that one is right.
+    "numbers": Measure("variety", "several numbers", "{:,.0f} different numbers", _NUMBERS),
+    "different_words": Measure("variety", "variety", "{:,.0f} different words", "list_unique(units)", "words", 0.95),
+    "different_letters": Measure(
+        "variety", "variety", "{:,.0f} different letters", "list_unique(units)", "characters", 0.9
+    ),
+}
+
+
+def model_text(side: str) -> str:
+    """SQL for what the model wrote in a column: no tool's or environment's text, and no name of a speaker."""
+    spans = f"""coalesce(("{side}/structure"->'environment')::INT[][], [])"""
+    starts = f"list_prepend(0, list_transform({spans}, lambda span: span[2]))"
+    stops = f"list_append(list_transform({spans}, lambda span: span[1]), length({side}))"
+    parts = f"list_transform(list_zip({starts}, {stops}), lambda part: {side}[part[1] + 1 : part[2]])"
+    own = f"regexp_replace(array_to_string({parts}, ' '), '(^|\\s*\\n)assistant: ', ' ', 'g')"
+    return f"""CASE WHEN "{side}/structure" IS NULL THEN {side} ELSE trim({own}) END"""
+
+
+def condition(finding: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    """A finding's examples, as a condition on the view ``examples`` and the values for its ``?``.
+
+    For pairs, they are those in which the finding's side shows the pattern and the other side does not.
+    """
+    rule = finding["rule"]
+
+    def shows(side: str) -> tuple[str, Any]:
+        if "regex" in rule:
+            return f"regexp_matches({model_text(side)}, ?)", rule["regex"]
+        sign, level = (">=", rule["at_least"]) if "at_least" in rule else ("<", rule["below"])
+        return f"{MEASURES[rule['measure']].sql(model_text(side), side)} {sign} ?", level
+
+    side, other = {"chosen": ("chosen", "rejected"), "rejected": ("rejected", "chosen")}.get(
+        rule["column"], ("completion", None)
+    )
+    sql, value = shows(side)
+    if other is None:
+        return f"split = ? AND {sql}", [rule["split"], value]
+    return f"split = ? AND {sql} AND NOT {shows(other)[0]}", [rule["split"], value, value]

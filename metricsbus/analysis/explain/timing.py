@@ -1,0 +1,86 @@
+"""Where a step's time goes, and the one change most likely to help."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+import pyarrow as pa
+
+from metricsbus.analysis.explain.standing import curves
+
+_PARTS = ("data", "generate", "tools", "weight_sync", "reward", "forward", "backward", "optimizer", "other")
+_FUNCTION = "time/rewards/"
+
+
+def step_time(points: pa.Table, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Mean seconds per optimizer step, by part, with the waste and one piece of advice. None if no time was logged."""
+    logged = curves(points, "^(time|waste|throughput)/").get("train", {})
+    if not (steps := sorted(logged.get("time/step", ()))):
+        return None
+    # A log stands for the steps since the one before. The first holds the warm-up, so it counts only if it is alone.
+    weights = {step: step - before for before, step in pairwise(steps)} or {steps[0]: 1}
+
+    def seconds(name: str) -> float:
+        return fmean([logged[name].get(step, 0.0) for step in weights], list(weights.values()))
+
+    def share(name: str) -> float | None:
+        return fmean(logged[name].values()) if name in logged else None
+
+    ranks = Counter(logged.get("time/slowest_rank", {}).values()).most_common(1)
+    time = {
+        "step": seconds("time/step"),
+        "parts": {part: seconds(f"time/{part}") for part in _PARTS if f"time/{part}" in logged},
+        "rewards": {name.removeprefix(_FUNCTION): seconds(name) for name in logged if name.startswith(_FUNCTION)},
+        **{
+            name: seconds(f"time/{name}") if f"time/{name}" in logged else None for name in ("evaluate", "save", "wait")
+        },
+        "slowest_rank": int(ranks[0][0]) if ranks else None,
+        "waste": share("waste/token_share"),
+    }
+    options = _options(time, config.get("args") or {}, share("throughput/padding_share") or 0.0)
+    return time | {"advice": max(options, key=lambda option: option[0])[1]}
+
+
+def _options(time: Mapping[str, Any], args: Mapping[str, Any], padding: float) -> Iterator[tuple[float, str]]:
+    """Each change, after a rough guess at the seconds it would save. The guesses only rank the changes."""
+    parts = dict.fromkeys(_PARTS, 0.0) | time["parts"]
+    passes = parts["forward"] + parts["backward"]
+
+    def takes(what: str, seconds: float) -> str:
+        return f"{what} takes {seconds / (time['step'] or 1):.0%} of a step"
+
+    loading = takes("Loading data", parts["data"])
+    yield 0.9 * parts["data"], f"{loading}: raise dataloader_num_workers, or prepare the rows ahead."
+    generating = takes("Generating", parts["generate"])
+    if args.get("use_vllm") or args.get("vllm_server_base_url"):
+        yield 0.4 * parts["generate"], f"{generating}: give vLLM more GPUs, or lower max_completion_length."
+    elif args.get("use_cpu"):
+        yield 0.6 * parts["generate"], f"{generating}: lower max_completion_length, or generate on a GPU with vLLM."
+    else:
+        yield 0.7 * parts["generate"], f"{generating}: generate with vLLM, or lower max_completion_length."
+    name, slowest = max(time["rewards"].items(), key=lambda item: item[1], default=(None, parts["reward"]))
+    scoring = takes(f"The reward function {name}" if name else "Scoring", slowest)
+    yield 0.8 * slowest, f"{scoring}: score completions in parallel, make it async, or cache its results."
+    yield 0.7 * parts["tools"], f"{takes('Calling tools', parts['tools'])}: make them async, or cache their results."
+    syncing = takes("Sending weights to the sampler", parts["weight_sync"])
+    yield 0.6 * parts["weight_sync"], f"{syncing}: raise steps_per_generation, or train a LoRA adapter."
+    optimizing = takes("The optimizer", parts["optimizer"])
+    yield 0.6 * parts["optimizer"], f"{optimizing}: raise gradient_accumulation_steps, or use a fused optimizer."
+    outside = takes("Work outside the timed parts", parts["other"])
+    yield 0.5 * parts["other"], f"{outside}: look at your callbacks, and raise logging_steps."
+    passing = takes("Running the model forward and backward", passes)
+    yield padding * passes, f"{passing}, and {padding:.0%} of it is padding: batch by length, or use padding_free."
+    if args.get("gradient_checkpointing"):
+        yield 0.25 * passes, f"{passing}: turn gradient_checkpointing off if memory allows."
+    yield 0.2 * passes, f"{passing}: try a larger batch on each device, or a LoRA adapter."
+    if waste := time["waste"]:
+        advice = "drop the prompts that are always or never solved, which `metricsbus prompts` lists"
+        yield 0.8 * waste * (parts["generate"] + passes), f"{waste:.0%} of generated tokens teach nothing: {advice}."
+    if wait := time["wait"]:
+        waiting = takes(f"Waiting for rank {time['slowest_rank']}", wait)
+        yield wait, f"{waiting}: check its device and its share of the tokens."
+    for name, what, setting in (("evaluate", "Evaluation", "eval_steps"), ("save", "Saving", "save_steps")):
+        if added := time[name]:
+            yield 0.5 * added, f"{what} adds {added / (time['step'] or 1):.0%} to the training time: raise {setting}."
