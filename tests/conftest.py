@@ -12,6 +12,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
     TRL_EXPERIMENTAL_SILENCE="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
