@@ -73,6 +73,13 @@ class SequenceLayout:
         """Each token's sequence. Padding has one past the last, a bin that is thrown away."""
         return torch.where(self.mask, torch.arange(self._size, device=self.mask.device)[:, None], self._size)
 
+    @cached_property
+    def _offsets(self) -> Tensor:
+        """Cuts the flattened batch into a stretch for each sequence, which takes in the padding beside it."""
+        tokens_so_far = self.mask.flatten().cumsum(0)
+        ends = torch.searchsorted(tokens_so_far, self.lengths.cumsum(0), right=True)
+        return torch.nn.functional.pad(ends, (1, 0))
+
     def __len__(self) -> int:
         return self._size
 
@@ -113,8 +120,12 @@ class SequenceLayout:
         values = values.masked_fill(~keep.view(*keep.shape, *[1] * (values.ndim - 2)), 0)
         if not self.packed:
             return values.sum(1)
-        totals = values.new_zeros(self._size + 1, *values.shape[2:])
-        return totals.index_add(0, self._index.flatten().to(values.device), values.flatten(0, 1))[:-1]
+        values = values.flatten(0, 1)
+        if values.is_floating_point() and values.device.type in ("cpu", "cuda") and self._size:
+            # On CUDA, index_add adds floats in no fixed order, so its sums differ from run to run.
+            return torch.segment_reduce(values, "sum", offsets=self._offsets.to(values.device), unsafe=True)
+        totals = values.new_zeros(self._size + 1, *values.shape[1:])
+        return totals.index_add(0, self._index.flatten().to(values.device), values)[:-1]
 
     def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """``[sequences, ...]``: the mean over each one's tokens, and 0 where it has none."""

@@ -79,6 +79,14 @@ def test_sums_means_and_gradients_stay_within_a_sequence():
         layout.unpack(torch.zeros(2, 3))
 
 
+def test_a_nan_stays_in_its_own_sequence_and_a_pack_may_be_all_padding():
+    layout = SequenceLayout.from_batch({"seq_idx": torch.tensor([[-1, 0, 0, 1], [2, -1, 3, -1]])})
+    values = torch.tensor([[torch.nan, 1, 2, torch.nan], [4, torch.inf, 8, torch.nan]])
+    sums = layout.sum(torch.stack([values, -values], -1))
+    assert sums.nan_to_num(99).tolist() == [[3, -3], [99, 99], [4, -4], [8, -8]]
+    assert SequenceLayout.from_batch({"seq_idx": torch.tensor([[-1, -1]])}).sum(torch.ones(1, 2)).tolist() == []
+
+
 def build(rows, form, spare):
     """Packs `rows`, each a list of sequences, by hand."""
     width = max(sum(map(len, row)) for row in rows) + spare

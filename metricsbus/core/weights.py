@@ -17,8 +17,11 @@ from metricsbus.core.server import RolloutError, Server
 DIRECT_DEVICES = ("cuda", "xpu")
 
 
-def served_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the base model's names, with adapters merged into copies. A tied weight comes once."""
+def served_weights(model: Any, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """The weights under the base model's names, with adapters merged into copies. A tied weight comes once.
+
+    Without ``merge`` adapters are left out, which gives the same names, dtypes and shapes at no cost.
+    """
     inner = language_model(model)
     if getattr(inner, "is_quantized", False):
         raise ValueError("the weights of a quantized model cannot be sent to a vLLM server.")
@@ -27,21 +30,22 @@ def served_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
     if getattr(inner.config, "tie_word_embeddings", False) and any(next(end.children(), None) for end in ends):
         raise ValueError("the server ties this model's embeddings to its head, so neither can have an adapter.")
-    return _walk(inner, "", {})
+    return _walk(inner, "", {}, merge)
 
 
-def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None) -> Iterator[tuple[str, Tensor]]:
+def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None, merge: bool) -> Iterator[tuple[str, Tensor]]:
     if hasattr(module, "base_layer"):
-        # Merging in place and undoing it would round the frozen weights a little further at every sync.
-        merged = copy.deepcopy(module)
-        with torch.no_grad():
-            merged.merge()
-        yield from _walk(merged.base_layer, prefix, None)
+        if merge:
+            # Merging in place and undoing it would round the frozen weights a little further at every sync.
+            module = copy.deepcopy(module)
+            with torch.no_grad():
+                module.merge()
+        yield from _walk(module.base_layer, prefix, None, merge)
     elif hasattr(module, "token_adapter"):
-        yield from _walk(module.token_adapter, prefix, seen)
+        yield from _walk(module.token_adapter, prefix, seen, merge)
     elif hasattr(module, "original_module"):
         trained = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
-        yield from _walk(trained[0] if trained else module.original_module, prefix, seen)
+        yield from _walk(trained[0] if trained else module.original_module, prefix, seen, merge)
     else:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if name not in module._non_persistent_buffers_set and id(tensor) not in (seen or ()):
@@ -49,7 +53,7 @@ def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None) -> Iterator[
                     seen[id(tensor)] = tensor
                 yield prefix + name, tensor.detach()
         for name, child in module.named_children():
-            yield from _walk(child, f"{prefix}{name}.", seen)
+            yield from _walk(child, f"{prefix}{name}.", seen, merge)
 
 
 def sync_by_folder(server: Server, model: Any, shared: Path) -> None:
@@ -85,12 +89,15 @@ class Communicator:
         self._client: Any = None
 
     def sync(self, model: Any) -> None:
-        weights = served_weights(model)
+        announced = [
+            (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+            for name, tensor in served_weights(model, merge=False)
+        ]
         if self._client is None:
             self._client = self._connect(language_model(model).device)
+        # One request announces every tensor. The client then packs them into batches as they are made.
         with self._client.weight_update():
-            for name, tensor in weights:
-                self._client.update_named_param(name, tensor)
+            self._client.update_named_params(announced, served_weights(model))
         self._client.reset_prefix_cache()
 
     def close(self) -> None:

@@ -139,17 +139,22 @@ def test_every_rank_raises_when_the_server_fails_one(tmp_path):
     assert len(scripted.bodies("/collective_rpc")) == 1
 
 
-@pytest.mark.parametrize(
-    "options", [None, {}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"trainable_token_indices": [2]}], ids=str
+@pytest.fixture(
+    params=[None, {}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"trainable_token_indices": [2]}], ids=str
 )
-def test_a_folder_holds_the_whole_merged_model_and_the_policy_is_untouched(options, tmp_path):
-    model = merged = tiny.model()
-    if options is not None:
-        peft = pytest.importorskip("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
-        for parameter in model.parameters():
-            parameter.data += 0.1 * parameter.requires_grad
-        merged = copy.deepcopy(model).merge_and_unload()
+def adapted(request):
+    """A model with each kind of adapter, and the same model as PEFT merges it."""
+    if request.param is None:
+        return tiny.model(), tiny.model()
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, **request.param))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * parameter.requires_grad
+    return model, copy.deepcopy(model).merge_and_unload()
+
+
+def test_a_folder_holds_the_whole_merged_model_and_the_policy_is_untouched(adapted, tmp_path):
+    model, merged = adapted
     before = copy.deepcopy(model.state_dict())
     with ScriptedServer() as scripted, VLLMSampler(scripted.url, SAMPLING, sync_dir=tmp_path) as sampler:
         sampler.sync(model)
@@ -176,7 +181,7 @@ def communicator(monkeypatch):
     client = kind.return_value
     client.weight_update.side_effect = update
     client.init_communicator.side_effect = lambda device: events.append("open")
-    client.update_named_param.side_effect = lambda name, tensor: events.append(name)
+    client.update_named_params.side_effect = lambda announced, tensors: events.extend(name for name, _ in tensors)
     client.reset_prefix_cache.side_effect = lambda: events.append("reset")
     client.close_communicator.side_effect = lambda: events.append("close")
     monkeypatch.setattr(module, "VLLMClient", kind)
@@ -194,9 +199,35 @@ def test_the_communicator_sends_each_weight_once_and_closes_once(communicator):
     assert communicator[1] == ["open", *one_sync, *one_sync, "close"]
 
 
+def test_trls_own_client_sends_all_the_merged_weights_with_one_request(adapted, monkeypatch):
+    module = pytest.importorskip("trl.generation.vllm_client")
+    if not hasattr(module, "_HAS_STATEFUL_TRAINER_ENGINE"):
+        pytest.skip("this TRL release has an older VLLMClient")
+    (model, merged), sent = adapted, {}
+    # Only what needs vllm and a GPU is stood in for: joining the NCCL group, and the broadcast.
+    stand_ins = {
+        "is_vllm_available": lambda: True,
+        "_HAS_STATEFUL_TRAINER_ENGINE": True,
+        "_HAS_RESET_PREFIX_CACHE_SUCCESS": True,
+        "packed_nccl_broadcast_producer": lambda iterator, **_: sent.update(iterator),
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(module, name, value, raising=False)
+    monkeypatch.setattr(module.VLLMClient, "init_communicator", lambda self, device: vars(self).update(_preserved=[]))
+    monkeypatch.setattr(weights, "DIRECT_DEVICES", ("cpu",))
+    with ScriptedServer() as scripted, VLLMSampler(scripted.url, SAMPLING) as sampler:
+        sampler.sync(model)
+    assert_close(sent, dict(merged.state_dict()), 1e-6)
+    paths = ["/start_weight_update", "/update_weights", "/finish_weight_update", "/reset_prefix_cache"]
+    assert [path for path, _ in scripted.requests[-4:]] == paths
+    [request] = scripted.bodies("/update_weights")
+    shapes = [list(tensor.shape) for tensor in sent.values()]
+    assert request["update_info"] == {"names": list(sent), "dtype_names": ["float32"] * len(sent), "shapes": shapes}
+
+
 def test_the_communicator_closes_when_a_transfer_fails(communicator):
     client, events = communicator
-    client.update_named_param.side_effect = torch.OutOfMemoryError
+    client.update_named_params.side_effect = torch.OutOfMemoryError
     with ScriptedServer() as scripted, pytest.raises(torch.OutOfMemoryError):
         VLLMSampler(scripted.url, SAMPLING).sync(tiny.model())
     assert events == ["open", "start", "close"]
