@@ -28,7 +28,7 @@ def drop_prompts(dataset: Any, prompts: str | os.PathLike[str] | Iterable[str], 
     listed = set(_read_list(Path(prompts)) if isinstance(prompts, str | os.PathLike) else prompts)
     # A set's order differs between processes, and would change the fingerprint that `datasets` caches by.
     lookup = dict.fromkeys(sorted(listed))
-    kept = dataset.filter(lambda row: (_id_of(row) in lookup) == invert)
+    kept = dataset.filter(lambda row: any(one in lookup for one in _ids_of(row)) == invert)
     before, after = _size(dataset), _size(kept)
     if listed and before and after == (0 if invert else before):
         warnings.warn(
@@ -50,13 +50,15 @@ def _read_list(path: Path) -> list[str]:
     return ids
 
 
-def _id_of(row: Mapping[str, Any]) -> str:
+def _ids_of(row: Mapping[str, Any]) -> list[str]:
+    """The ids that a trainer may have given this row."""
     if "prompt" in row:
-        return prompt_id(row["prompt"])
+        return [prompt_id(row["prompt"])]
     if "chosen" in row and "rejected" in row:
         from trl.data_utils import extract_prompt
 
-        return prompt_id(extract_prompt(row)["prompt"])
+        # DPO takes what the two sides start with as the prompt. A reward model has none, so the pair stands for it.
+        return [prompt_id(extract_prompt(row)["prompt"]), prompt_id([row["chosen"], row["rejected"]])]
     raise ValueError(f"the dataset needs a 'prompt' column, or 'chosen' and 'rejected'. It has: {', '.join(row)}.")
 
 

@@ -38,7 +38,8 @@ def verdicts(examples: Examples) -> pa.Table:
     """The rows of :func:`prompt_table` with an ``example_id`` in place of the text, the best supported first."""
     return examples.table(f"""
         FROM ({_verdicts(examples)})
-        ORDER BY CASE WHEN status IN ('newly', 'no-longer') THEN abs(change) END DESC, attempts DESC, prompt_id
+        ORDER BY CASE status WHEN 'newly' THEN right_at_last WHEN 'no-longer' THEN "right" / judged END DESC,
+            attempts DESC, prompt_id
     """)
 
 
@@ -56,7 +57,7 @@ def _rounds(examples: Examples, where: str = "true") -> str:
 def _verdicts(examples: Examples) -> str:
     cases = " ".join(f"WHEN {condition} THEN '{status}'" for status, (_, condition) in STATUSES.items())
     return f"""
-        SELECT *, CASE {cases} END AS status, right_at_last - right_at_first AS change FROM (
+        SELECT *, CASE {cases} END AS status FROM (
             SELECT split, prompt_id, min(example_id) AS example_id, min(step) AS first_step, max(step) AS last_step,
                 sum(attempts)::BIGINT AS attempts, sum(r."right")::BIGINT AS "right", sum(r.judged)::BIGINT AS judged,
                 sum(reward_sum) / nullif(sum(rewarded), 0) AS mean_reward,

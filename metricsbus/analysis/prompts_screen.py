@@ -70,6 +70,8 @@ def _summary(examples: Examples, verdicts: pa.Table, splits: Sequence[str]) -> l
         title += ": an attempt is right if the model prefers the chosen answer."
     elif deciding:
         title += f": an attempt is right if the reward {safe(deciding)} is above 0."
+    else:
+        title += ": an attempt is right if its total reward is above 0, unless the run gave a function for that."
     return [title, *map(safe, examples.run.gaps()), "", *table(rows, right=range(1, len(rows[0])))]
 
 

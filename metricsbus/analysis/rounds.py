@@ -64,5 +64,7 @@ class Examples:
     def texts(self, cells: Collection[str], example_ids: Collection[str]) -> dict[str, dict[str, str | None]]:
         """Some text cells of a few examples, by example and cell."""
         selected = ", ".join(f"{self.text(cell)} AS {quoted(cell)}" for cell in cells)
-        query = f"SELECT example_id, {selected} FROM examples WHERE example_id IN (SELECT unnest($ids::VARCHAR[]))"
-        return {row.pop("example_id"): row for row in self.rows(query, ids=list(example_ids))} if example_ids else {}
+        # With the ids spelled out, rather than in one list, DuckDB skips the files that have none of them.
+        ids = {f"id{number}": example_id for number, example_id in enumerate(example_ids)}
+        query = f"SELECT example_id, {selected} FROM examples WHERE example_id IN (${', $'.join(ids)})"
+        return {row.pop("example_id"): row for row in self.rows(query, **ids)} if ids else {}

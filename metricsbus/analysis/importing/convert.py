@@ -1,28 +1,24 @@
 """Turns the rows of TRL's or verl's files into a run's examples and logs."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from metricsbus.analysis.importing.advantages import advantages_of, are_one_group, follow_totals
 from metricsbus.analysis.importing.files import TRL, Batch, Format, Row, find_files, read_batches
 from metricsbus.analysis.importing.logs import log_of
-from metricsbus.analysis.importing.rewards import Rewards, choose_rewards, number_in, survey
+from metricsbus.analysis.importing.rewards import Rewards, choose_rewards, is_finite, number_in, survey
 from metricsbus.content import content_of, conversation_counts, is_chat, prompt_id
 from metricsbus.entry import Entry, Example
 from metricsbus.redaction import Redactor
-from metricsbus.store.folder import FOLDER
-from metricsbus.store.run import write_run
+from metricsbus.store.run import find_record, write_run
 
-#: Keeps the advantage finite in a group with one reward throughout. It is verl's value.
-_EPSILON = 1e-6
 #: Analysis reads a meaning into these cells, so a file's column of the same name is stored as ``imported/<name>``.
-_OUR_CELLS = {"prompt", "completion", "group", "reward", "correct", "turns", "tool_calls", "tool_errors", "margin"}
+_OUR_CELLS = {"prompt", "completion", "group", "reward", "correct", "margin", "tokens", *conversation_counts("")}
 
 
 @dataclass
@@ -32,9 +28,13 @@ class Imported:
     kind: Format
     rewards: Rewards
     has_advantages: bool
+    #: For each column that would be a reward if all of its values were numbers, a sentence on the first that is not.
+    passed_over: list[str]
     steps: int = 0
     groups: int = 0
     completions: int = 0
+    #: The completions without a finite total reward.
+    unscored: int = 0
     #: The steps that were left out because they repeat the rollouts of the step before.
     repeats: int = 0
     #: The groups whose advantages in the file do not follow from the total reward that we work out.
@@ -53,11 +53,12 @@ def import_run(
         raise ValueError(
             f"a split's name may use only letters, digits and _.-, as in train or eval_math; got {split!r}."
         )
-    if (output / FOLDER).exists():
-        raise FileExistsError(f"{output} holds a run already; choose another --output.")
+    with suppress(FileNotFoundError):
+        raise FileExistsError(f"{find_record(output)} holds a run already; choose another --output.")
     kind, files = find_files(source)
     columns = survey(kind, read_batches(kind, files))
-    found = Imported(kind, choose_rewards(kind, columns, rewards, correct), "advantage" in columns.numbers)
+    passed_over = [] if rewards else [columns.others[name] for name in columns.mixed if name not in kind.labels]
+    found = Imported(kind, choose_rewards(kind, columns, rewards, correct), "advantage" in columns.numbers, passed_over)
     config = {
         "trainer": f"{kind.trainer} (imported)",
         "method": "grpo",
@@ -91,20 +92,35 @@ class _Converter:
             by_prompt = defaultdict(list)
             for row in batch.rows:
                 by_prompt[prompt_id(row[found.kind.prompt])].append(row)
-            groups = [self._group(batch.step, prompt, rows) for prompt, rows in by_prompt.items()]
+            groups = [
+                self._group(batch.step, prompt, part)
+                for prompt, rows in by_prompt.items()
+                for part in (self._by_advantages(rows) if found.has_advantages else [rows])
+            ]
             self._logs.append(log_of(groups, found.rewards.weights, batch.file.stat().st_mtime))
             found.steps += 1
             found.completions += len(batch.rows)
             yield from (example for group in groups for example in group)
 
+    def _by_advantages(self, rows: list[Row]) -> list[list[Row]]:
+        """One prompt's rows as the largest equal groups that agree with their advantages.
+
+        A batch holds several groups of one prompt if the data repeats it, or if only its pictures differ.
+        """
+        pairs = [(self._found.rewards.total_of(row), number_in(row, "advantage")) for row in rows]
+        if not follow_totals(pairs):
+            for size in [size for size in range(len(rows) // 2, 1, -1) if len(rows) % size == 0]:
+                starts = range(0, len(rows), size)
+                if all(are_one_group(pairs[start : start + size]) for start in starts):
+                    return [rows[start : start + size] for start in starts]
+            self._found.contradictions += 1
+        return [rows]
+
     def _group(self, step: int, prompt: str, rows: Sequence[Row]) -> list[Example]:
         found = self._found
         totals = [found.rewards.total_of(row) for row in rows]
-        if found.has_advantages:
-            advantages = [number_in(row, "advantage") for row in rows]
-            found.contradictions += _contradict(totals, advantages)
-        else:
-            advantages = _advantages(totals)
+        advantages = [number_in(row, "advantage") for row in rows] if found.has_advantages else advantages_of(totals)
+        found.unscored += sum(not is_finite(total) for total in totals)
         shared = {"prompt": content_of(rows[0][found.kind.prompt], self._redact)}
         number, found.groups = found.groups, found.groups + 1
         return [
@@ -136,27 +152,3 @@ class _Converter:
                 stored = f"imported/{name}" if name in _OUR_CELLS or name.startswith("rewards/") else name
                 cells[stored] = value if is_plain else content_of(value, self._redact)
         return cells
-
-
-def _is_finite(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)
-
-
-def _advantages(totals: Sequence[float | None]) -> list[float | None]:
-    """GRPO's: the distance from the group's mean, in standard deviations."""
-    scored = np.array([total for total in totals if _is_finite(total)])
-    if len(set(scored)) < 2:
-        return [0.0] * len(totals)
-    mean, scale = float(scored.mean()), float(scored.std(ddof=1)) + _EPSILON
-    return [(total - mean) / scale if total is not None and math.isfinite(total) else 0.0 for total in totals]
-
-
-def _contradict(totals: Sequence[float | None], advantages: Sequence[float | None]) -> bool:
-    """Whether a group's advantages fail to rise with its totals along a straight line."""
-    pairs = np.array([pair for pair in zip(totals, advantages, strict=True) if all(map(_is_finite, pair))], dtype=float)
-    if len(pairs) < 2:
-        return False
-    x, y = (pairs - pairs.mean(axis=0)).T
-    if np.abs(x).max() < 1e-4 or np.abs(y).max() < 1e-4:  # one side has no spread, so the other must have next to none
-        return bool(max(np.abs(x).max(), np.abs(y).max()) > 0.5)
-    return bool(np.abs(x / np.abs(x).max() - y / np.abs(y).max()).max() > 0.01)

@@ -103,7 +103,7 @@ def _samples(groups: Sequence[Group]) -> list[dict[str, Any]]:
     best = max(drawn, key=lambda group: max(_finite(group, "reward"), default=-math.inf))
     worst = min(drawn, key=lambda group: min(_finite(group, "reward"), default=math.inf))
     kept: list[Example] = []
-    for group in {group[0].prompt_id: group for group in [best, worst, *drawn]}.values():
+    for group in {id(group): group for group in [best, worst, *drawn]}.values():
         if not kept or len(kept) + len(group) <= _MAX_SAMPLES:
             kept += group[:_MAX_SAMPLES]
     return [{name: _shown(cell) for name, cell in example.cells.items()} for example in kept]

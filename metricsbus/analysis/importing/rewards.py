@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -33,7 +34,11 @@ class Rewards:
 
     def is_right(self, row: Row) -> bool | None:
         value = self.total_of(row) if self.correct is None else number_in(row, self.correct)
-        return value > 0 if value is not None and math.isfinite(value) else None
+        return value > 0 if is_finite(value) else None
+
+
+def is_finite(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)
 
 
 def number_in(row: Row, name: str) -> float | None:
@@ -50,6 +55,8 @@ class Columns:
     flags: set[str]
     #: For each other column, a sentence that names its first value that is no number.
     others: dict[str, str]
+    #: The columns of ``others`` that have numbers too.
+    mixed: list[str]
 
 
 def survey(kind: Format, batches: Iterable[Batch]) -> Columns:
@@ -60,10 +67,12 @@ def survey(kind: Format, batches: Iterable[Batch]) -> Columns:
     for batch in batches:
         for place, row in zip(batch.places, batch.rows, strict=True):
             for name, value in row.items():
-                if value is None or name in others or name in (kind.prompt, kind.completion):
+                if value is None or name in (kind.prompt, kind.completion):
                     continue
                 if not (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
-                    others[name] = f"{batch.file}, {place}: {name!r} must be a number, not {excerpt(repr(value), 40)}."
+                    if name not in others:
+                        shown = excerpt(repr(value), 40)
+                        others[name] = f"{batch.file}, {place}: {name!r} must be a number, not {shown}."
                     continue
                 if name not in found:
                     found[name] = array("q"), array("d")
@@ -77,7 +86,7 @@ def survey(kind: Format, batches: Iterable[Batch]) -> Columns:
     numbers = {name: np.full(count, np.nan) for name in found if name not in others}
     for name, column in numbers.items():
         column[np.asarray(found[name][0])] = found[name][1]
-    return Columns(numbers, numbers.keys() - not_flags, others)
+    return Columns(numbers, numbers.keys() - not_flags, others, [name for name in found if name in others])
 
 
 def choose_rewards(

@@ -22,6 +22,9 @@ def lines_of(found: Imported, output: Path, split: str) -> list[str]:
     ]
     if unpaid := [name for name in rewards.weights if name not in paid]:
         lines.append(f"These are kept as rewards with a weight of 0: {', '.join(unpaid)}.")
+    lines += [f"Warning: a column was not taken as a reward. {sentence}" for sentence in found.passed_over]
+    if found.unscored:
+        lines.append(f"No finite reward was found for {counted(found.unscored, 'completion')}.")
     if not found.has_advantages:
         lines.append("The files hold no advantages, so they were worked out from the total reward as GRPO does.")
     if found.contradictions:
