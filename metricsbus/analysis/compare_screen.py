@@ -29,7 +29,7 @@ def _difference(result: Result) -> list[str]:
         difference += f", with a 95% interval of {_bounds(result)}"
         difference += ", which includes 0" if result["low"] <= 0 <= result["high"] else ""
     same = count - result["better"] - result["worse"]
-    unmatched = f"Left out, with no match on the other side: {counted(a['unmatched'], 'prompt')} of A and {b['unmatched']:,} of B."
+    unmatched = f"Left out, with no match: {counted(a['unmatched'], 'prompt')} of A and {b['unmatched']:,} of B."
     return [
         f"{safe(result['metric'])} in {safe(result['split'])}, over {counted(count, 'prompt')} that both have",
         *table(sides, right=[3]),

@@ -119,9 +119,7 @@ class Side:
         return step
 
     def _label(self, slice_by: str | None) -> str:
-        if slice_by is None or (
-            slice_by not in self.examples.columns and slice_by == self.examples.run.config.get("slice_by")
-        ):
+        if slice_by is None or slice_by == self.examples.run.config.get("slice_by"):
             return self.examples.text("slice")
         if slice_by not in self.examples.columns:
             known = excerpt(", ".join(self.examples.columns), 400)

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,8 +52,8 @@ def import_run(
         raise ValueError(
             f"a split's name may use only letters, digits and _.-, as in train or eval_math; got {split!r}."
         )
-    with suppress(FileNotFoundError):
-        raise FileExistsError(f"{find_record(output)} holds a run already; choose another --output.")
+    if _holds_a_run(output):
+        raise FileExistsError(f"{output} holds a run already; choose another --output.")
     kind, files = find_files(source)
     columns = survey(kind, read_batches(kind, files))
     passed_over = [] if rewards else [columns.others[name] for name in columns.mixed if name not in kind.labels]
@@ -69,6 +68,14 @@ def import_run(
     converter = _Converter(found, split)
     write_run(output, config, converter.logs(), converter.examples(read_batches(kind, files)))
     return found
+
+
+def _holds_a_run(folder: Path) -> bool:
+    try:
+        find_record(folder)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 class _Converter:
