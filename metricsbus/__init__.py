@@ -4,14 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from metricsbus.analysis.lists import drop_prompts
+    from metricsbus.analysis.load import load_run
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
     from metricsbus.entry import Entry
     from metricsbus.layout import SequenceLayout
     from metricsbus.recording.recorder import Recorder, current
-    from metricsbus.report.load import load_run
     from metricsbus.sinks.base import Sink
 
-__all__ = ["Entry", "MetricsBus", "MetricsMixin", "Recorder", "SequenceLayout", "Sink", "current", "load_run"]
+__all__ = [
+    "Entry",
+    "MetricsBus",
+    "MetricsMixin",
+    "Recorder",
+    "SequenceLayout",
+    "Sink",
+    "current",
+    "drop_prompts",
+    "load_run",
+]
 
 # Loaded on first use, so that a plain Accelerate loop or a report does not wait for transformers.
 _HOMES = {
@@ -22,7 +33,8 @@ _HOMES = {
     "SequenceLayout": "layout",
     "Sink": "sinks.base",
     "current": "recording.recorder",
-    "load_run": "report.load",
+    "drop_prompts": "analysis.lists",
+    "load_run": "analysis.load",
 }
 
 

@@ -30,6 +30,12 @@ UNFINISHED = "unfinished"
 FORMAT_1 = "format1"
 
 
+class Versioned(msgspec.Struct, omit_defaults=True):
+    """What each of our JSON objects has, in every format."""
+
+    format: int
+
+
 @dataclass(frozen=True)
 class Link:
     """One attempt in a run's ancestry, and how much of it belongs to the run."""
@@ -65,7 +71,10 @@ def check_format(path: Path, version: int) -> None:
 def read_manifest(folder: Path) -> Manifest | None:
     """None if it is missing, as in format 1, or damaged."""
     try:
-        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        version = msgspec.convert(fields, Versioned).format
+        # A newer format may have other fields.
+        return msgspec.convert(fields, Manifest) if version <= FORMAT else Manifest((), {}, version)
     except (OSError, ValueError, msgspec.ValidationError):
         return None
 

@@ -1,20 +1,20 @@
 """Each rank's journal of an attempt: where its checkpoints fell among its batches, and what it could not keep."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from metricsbus.notices import Notices
-from metricsbus.store.folder import JOURNALS, Link
-from metricsbus.store.lines import read_lines
+from metricsbus.store.folder import JOURNALS, Link, Versioned
+from metricsbus.store.lines import append, read_lines
 from metricsbus.store.parts import Part
 
 
-class Event(msgspec.Struct, omit_defaults=True):
-    format: int
-    #: The number of the first batch that this event does not come after.
+class Event(Versioned):
+    #: The batch that it is about. A checkpoint takes a number too, between those of the batches around it.
     batch: int = 0
     #: In a journal's first event: how many ranks write.
     ranks: int | None = None
@@ -24,7 +24,7 @@ class Event(msgspec.Struct, omit_defaults=True):
     lost: int = 0
     what: str = "examples"
     why: str = ""
-    #: The last step that was sure to keep its text.
+    #: The step from which examples have no text.
     text_stopped: int | None = None
 
 
@@ -33,8 +33,26 @@ def journal_path(folder: Path, attempt: str, rank: int | None) -> Path:
     return folder / JOURNALS / f"{attempt}-{'logs' if rank is None else rank}.jsonl"
 
 
-def encode_events(events: Iterable[Event]) -> bytes:
-    return b"".join(msgspec.json.encode(event) + b"\n" for event in events)
+class Journal:
+    """Events that the disk refuses are held until a later flush."""
+
+    def __init__(self, folder: Path, attempt: str, rank: int | None) -> None:
+        self._path = journal_path(folder, attempt, rank)
+        self._held: list[Event] = []
+
+    def add(self, event: Event) -> None:
+        self._held.append(event)
+
+    def flush(self) -> None:
+        if self._held:
+            with suppress(OSError):
+                append(self._path, b"".join(msgspec.json.encode(event) + b"\n" for event in self._held))
+                self._held.clear()
+
+
+def ranks_with_journals(folder: Path, attempt: str) -> list[int]:
+    names = (path.stem.partition("-")[2] for path in (folder / JOURNALS).glob(f"{attempt}-*.jsonl"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def read_journal(folder: Path, attempt: str, rank: int | None) -> list[Event]:
@@ -63,16 +81,17 @@ def gaps(folder: Path, ancestry: Sequence[Link]) -> list[str]:
     events: list[Event] = []
     for link in ancestry:
         events += [e for e in read_journal(folder, link.attempt, None) if link.logs is None or e.batch < link.logs]
-        names = (path.stem.partition("-")[2] for path in (folder / JOURNALS).glob(f"{link.attempt}-*.jsonl"))
-        journals = {int(name): read_journal(folder, link.attempt, int(name)) for name in names if name.isdecimal()}
+        journals = {
+            rank: read_journal(folder, link.attempt, rank) for rank in ranks_with_journals(folder, link.attempt)
+        }
         ranks = max((event.ranks or 0 for journal in journals.values() for event in journal), default=0)
         if missing := [str(rank) for rank in range(ranks) if rank not in journals]:
             sentences.append(
                 f"The examples of rank{'s' * (len(missing) > 1)} {', '.join(missing)} (of {ranks} ranks) are missing"
                 f"{'' if link.step is None else f' up to step {link.step}'}. If nodes have separate disks, copy each "
-                f"node's metricsbus folder into {folder}."
+                f"node's metricsbus folder into {folder}, without overwriting files."
             )
-        for rank, journal in sorted(journals.items()):
+        for rank, journal in journals.items():
             cut = _checkpoint_batch(journal, link.step)
             events += [event for event in journal if cut is None or event.batch < cut]
             if cut is None and link.logs is not None:
@@ -82,5 +101,5 @@ def gaps(folder: Path, ancestry: Sequence[Link]) -> list[str]:
         lost[event.what, event.why] += event.lost
     sentences += [f"{count:,} {what} were lost because {why}." for (what, why), count in lost.items() if count]
     if stops := [event.text_stopped for event in events if event.text_stopped is not None]:
-        sentences.append(f"The disk budget ran out at step {min(stops)}, so later examples have numbers but no text.")
+        sentences.append(f"The disk budget ran out at step {min(stops)}, so later examples may have numbers only.")
     return list(dict.fromkeys(sentences))

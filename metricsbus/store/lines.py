@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,25 +14,24 @@ import msgspec
 
 from metricsbus.entry import Entry, Key
 from metricsbus.notices import Notices
-from metricsbus.store.folder import FORMAT, FORMAT_1, MANIFEST, Manifest, check_format, replacing
+from metricsbus.store.folder import FORMAT, FORMAT_1, MANIFEST, Manifest, Versioned, check_format, replacing
 
 #: A split, a slice's column and value, and the names that share them. A pair is a name and the key it is logged under.
 KeyGroup = tuple[str, str, str, tuple[str | tuple[str, str], ...]]
 #: The fields of a sample's line that are not its own columns.
 HEAD_FIELDS = ("format", "log_id", "step", "split", "time")
+#: Strict JSON has only null for a NaN or inf, so this field of a sample says which it was.
+_NONFINITE = "nonfinite_cells"
+_LOG_ID = "[0-9a-f]+-[0-9]+"
 #: How we start a line. Matching this is far faster than parsing a line of samples.
-_START = re.compile(rb'\{"format":2,"log_id":"([0-9a-f]+-[0-9]+)"')
+_START = re.compile(rf'\{{"format":2,"log_id":"({_LOG_ID})"'.encode())
 
 
-class _Version(msgspec.Struct):
-    format: int
-
-
-class _Identified(_Version):
+class _Identified(Versioned):
     log_id: str
 
 
-class Head(_Version):
+class Head(Versioned):
     """What every line has."""
 
     step: int
@@ -48,23 +47,25 @@ class Numbers(Head):
     """A line of ``metrics.jsonl`` without the fields that are slow to read."""
 
     log_id: str | None = None
-    metrics: dict[str, Any] = {}
-    counts: dict[str, int | float | None] = {}
-    exactness: dict[str, str] = {}
+    metrics: dict[str, Any] = msgspec.field(default_factory=dict)
+    counts: dict[str, int | float | None] = msgspec.field(default_factory=dict)
+    exactness: dict[str, str] = msgspec.field(default_factory=dict)
     keys: tuple[KeyGroup, ...] = ()
 
 
 class Alerts(Head):
     log_id: str | None = None
-    alerts: list[dict[str, Any]] = []
+    evaluation: str | None = None
+    alerts: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
 
 class Whole(Numbers):
-    histograms: dict[str, dict[str, list[Any]]] = {}
-    alerts: list[dict[str, Any]] = []
+    evaluation: str | None = None
+    histograms: dict[str, dict[str, list[Any]]] = msgspec.field(default_factory=dict)
+    alerts: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
 
-Line = TypeVar("Line", bound=_Version)
+Line = TypeVar("Line", bound=Versioned)
 
 
 def parse(raw: bytes, shape: type[Line]) -> Line | None:
@@ -74,19 +75,24 @@ def parse(raw: bytes, shape: type[Line]) -> Line | None:
             return msgspec.json.decode(raw, type=shape)
         except (msgspec.DecodeError, ValueError):
             # msgspec refuses lone surrogates, which generated text can hold.
-            return msgspec.convert(json.loads(raw), shape)
-    except (msgspec.ValidationError, ValueError, RecursionError):
+            fields = json.loads(raw)
+            return msgspec.convert({name: fields[name] for name in shape.__struct_fields__ if name in fields}, shape)
+    except (msgspec.ValidationError, ValueError, TypeError, RecursionError):
         return None
 
 
-def read_lines(path: Path, shape: type[Line], notices: Notices) -> Iterator[tuple[Line, bytes]]:
+def read_lines(
+    path: Path, shape: type[Line], notices: Notices, is_wanted: Callable[[bytes], bool] | None = None
+) -> Iterator[tuple[Line, bytes]]:
     """The whole lines of a file that may be missing, still growing, or cut short by a kill."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         for number, raw in enumerate(file, 1):
+            if is_wanted is not None and not is_wanted(raw):
+                continue
             line = parse(raw, shape)
-            if (versioned := line or parse(raw, _Version)) is not None:
+            if (versioned := line or parse(raw, Versioned)) is not None:
                 check_format(path, versioned.format)
             if line is not None:
                 yield line, raw
@@ -108,14 +114,17 @@ def log_id_in(raw: bytes) -> str | None:
     if match := _START.match(raw):
         return match[1].decode()
     line = parse(raw, _Identified)
-    return line.log_id if line and line.format > 1 else None
+    return line.log_id if line and line.format > 1 and re.fullmatch(_LOG_ID, line.log_id) else None
 
 
 def cells_in(raw: bytes) -> dict[str, Any]:
     """A sample's own columns."""
     row = json.loads(raw)
-    for name in HEAD_FIELDS if row["format"] > 1 else set(HEAD_FIELDS) - {"log_id"}:
+    is_format_1 = row["format"] == 1
+    for name in set(HEAD_FIELDS) - {"log_id"} if is_format_1 else HEAD_FIELDS:
         row.pop(name, None)
+    if not is_format_1 and isinstance(broken := row.pop(_NONFINITE, None), dict):
+        row |= {name: float(cell) for name, cell in broken.items() if cell in ("nan", "inf", "-inf")}
     return row
 
 
@@ -123,14 +132,21 @@ def attempt_of(log: str) -> str:
     return log.partition("-")[0]
 
 
-def encode_entry(entry: Entry, log: str) -> tuple[bytes, bytes]:
+def encode_entry(entry: Entry, log: str, evaluation: str | None = None) -> tuple[bytes, bytes]:
     """The log's line for ``metrics.jsonl``, and its lines for ``samples.jsonl``."""
     head = dict(zip(HEAD_FIELDS, (FORMAT, log, entry.step, entry.split, entry.time), strict=True))
     body = {name: getattr(entry, name) for name in ("metrics", "counts", "exactness", "histograms", "alerts")}
+    if evaluation is not None:
+        body["evaluation"] = evaluation
     if entry.keys:
         body["keys"] = _grouped(entry.keys)
-    rows = ({f"{name}_2" if name in head else name: cell for name, cell in row.items()} for row in entry.samples)
-    return encode(head | body), b"".join(encode(head | row) for row in rows)
+    return encode(head | body), b"".join(encode(head | _stored_cells(row)) for row in entry.samples)
+
+
+def _stored_cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    cells = {f"{name}_2" if name in (*HEAD_FIELDS, _NONFINITE) else name: cell for name, cell in row.items()}
+    broken = {name: str(cell) for name, cell in cells.items() if isinstance(cell, float) and not math.isfinite(cell)}
+    return cells | {_NONFINITE: broken} if broken else cells
 
 
 def _usual_spelling(key: Key) -> str:

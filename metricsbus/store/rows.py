@@ -6,7 +6,7 @@ on the types of a user's columns. So only the columns that we know are Parquet c
 
 import hashlib
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +42,8 @@ OTHER, HASHES, STRUCTURES = "other_columns", "text_hashes", "structures"
 IN_COLUMN, IN_OTHER, IN_TEXTS = "column", "other", "texts"
 #: The kind of a Content cell, and that of an integer beyond 64 bits.
 CONTENT, HUGE = "content", "huge"
+#: What a Content cell may have besides its text.
+PARTS = ("messages", "environment", "images")
 
 _TYPES = {"text": pa.string(), "float": pa.float64(), "int": pa.int64(), "bool": pa.bool_()}
 _MAP = pa.map_(pa.string(), pa.string())
@@ -77,6 +79,7 @@ def to_tables(examples: Sequence[Example], ids: Sequence[str]) -> Tables:
                 continue
             if isinstance(value, Content):
                 noted.add(CONTENT)
+                noted.update(part for part in PARTS if getattr(value, part))
                 images.update(value.images)
                 value, structure = pack(value)
                 if given in example.from_dataset:
@@ -109,10 +112,8 @@ def _column_name(name: str) -> str:
 
 
 def _reward_columns(names: Iterable[str]) -> list[str]:
-    """DuckDB cannot tell apart two columns whose names differ only in case, so those get none."""
-    rewards = [name for name in names if name.startswith("rewards/")]
-    spellings = Counter(name.lower() for name in rewards)
-    return [name for name in rewards if spellings[name.lower()] == 1]
+    """DuckDB takes names that differ only in case for one column, so a name with capitals gets none."""
+    return [name for name in names if name.startswith("rewards/") and name == name.lower()]
 
 
 def _typed(value: Any, wanted: str | None) -> tuple[str, Any]:

@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -34,6 +35,8 @@ class Log(NamedTuple):
     id: str
     #: Without ``samples``. A value that was not finite is None.
     entry: Entry
+    #: The ``evaluation`` of the log's examples, where that is known.
+    evaluation: str | None
 
 
 class Table(NamedTuple):
@@ -116,7 +119,7 @@ class Run:
                 keys = {name: entry.key(name) for name in logged}
                 keys = {name: type(key)(key.split + suffix, *key[1:]) for name, key in keys.items()}
                 entry = replace(entry, split=entry.split + suffix, keys=keys)
-            yield Log(log, entry)
+            yield Log(log, entry, line.evaluation)
 
     def samples(self, logs: Collection[str] | None = None) -> Iterator[Table]:
         """The sampled tables in the order logged: all of them, or those of some logs. They are a biased subset."""
@@ -126,7 +129,11 @@ class Run:
             log = lines.log_id_in(raw) or lines.format_1_log_id(line)
             return log, line.step, line.split + self._suffix(log), line.time
 
-        for head, group in groupby(lines.read_lines(self.folder / names.SAMPLES, lines.Head, self._notices), table_of):
+        def is_wanted(raw: bytes) -> bool:
+            return logs is None or (log := lines.log_id_in(raw)) is None or log in logs
+
+        found = lines.read_lines(self.folder / names.SAMPLES, lines.Head, self._notices, is_wanted)
+        for head, group in groupby(found, table_of):
             if logs is None or head[0] in logs:
                 yield Table(*head, [lines.cells_in(raw) for _, raw in group])
 
@@ -200,7 +207,8 @@ def find_record(path: str | os.PathLike[str]) -> Path:
     given = Path(path).expanduser()
     for folder in (given / names.FOLDER, given):
         files = [folder / name for name in (names.METRICS, names.SAMPLES) if (folder / name).is_file()]
-        if names.read_manifest(folder) is not None or (files and folder.name == names.FOLDER):
+        manifest = names.read_manifest(folder)
+        if (manifest and manifest.ancestry) or (folder.name == names.FOLDER and (files or manifest)):
             return folder
         # Other tools write a metrics.jsonl too, so a folder of another name must hold a line of ours.
         if any(next(lines.read_lines(file, lines.Head, Notices()), None) for file in files):
@@ -246,6 +254,9 @@ def write_run(
         lines.write_manifest(draft, names.Manifest((names.Link(attempt),), dict(config)))
         draft.rename(target)
     except BaseException:
-        shutil.rmtree(created[-1] if created else draft, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
         raise
     return Run(target)

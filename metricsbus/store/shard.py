@@ -22,6 +22,7 @@ FINAL_BYTES = 16 * 2**20
 #: About what Arrow needs to keep track of one array.
 _BYTES_A_COLUMN = 1024
 _INSERT = "INSERT OR IGNORE INTO stored SELECT value FROM json_each(?)"
+_DELETE = "DELETE FROM stored WHERE hash IN (SELECT value FROM json_each(?))"
 
 
 class Shard:
@@ -31,11 +32,14 @@ class Shard:
         self._stored = _StoredHashes([folder / TEXTS, folder / IMAGES], attempts)
         # In the order written: a reader must find the text of every example that it can see.
         self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: []}
-        self._start = self._stop = 0
+        #: The batches that each buffer covers.
+        self._starts: dict[str, int] = {}
+        self._stop = 0
         #: The files that may yet be merged, oldest first, each with the number of merges behind it.
         self._mergeable: dict[str, list[tuple[Part, int]]] = {kind: [] for kind in self._buffers}
         self.buffered_bytes = 0
         self.buffered_rows = 0
+        self.written_bytes = 0
 
     @property
     def is_full(self) -> bool:
@@ -45,7 +49,6 @@ class Shard:
         """Batch numbers must rise."""
         tables = rows.to_tables(examples, example_ids(self._attempt, self._rank, batch, len(examples)))
         if not self.buffered_rows:
-            self._start = batch
             self._stored.read_new_files()
         new = {EXAMPLES: tables.examples}
         if texts := self._stored.add(tables.texts):
@@ -53,6 +56,8 @@ class Shard:
         if images := self._stored.add(tables.images):
             new[IMAGES] = rows.images_table({digest: tables.images[digest] for digest in images})
         for kind, table in new.items():
+            if not self._buffers[kind]:
+                self._starts[kind] = batch
             self._buffers[kind].append(table)
             self.buffered_bytes += table.get_total_buffer_size() + _BYTES_A_COLUMN * table.num_columns
         self._stop = batch + 1
@@ -62,13 +67,11 @@ class Shard:
         """Write what has been added. After an OSError it is still held, for another flush or :meth:`discard`."""
         for kind, tables in self._buffers.items():
             if tables:
-                mergeable = self._mergeable[kind]
-                # After a flush that failed halfway, this kind may have a file for the first batches already.
-                start = max(self._start, mergeable[-1][0].stop if mergeable else 0)
-                part = Part(self._attempt, self._rank, start, self._stop, self._folder / kind)
+                part = Part(self._attempt, self._rank, self._starts[kind], self._stop, self._folder / kind)
                 parquet.write_part(self._folder, part, [table.schema for table in tables], tables)
-                mergeable.append((part, 0))
+                self._mergeable[kind].append((part, 0))
                 tables.clear()
+                self.written_bytes += part.path.stat().st_size
         self.buffered_bytes = self.buffered_rows = 0
 
     def discard(self) -> None:
@@ -86,10 +89,13 @@ class Shard:
                     last = files[-FILES_A_MERGE:]
                     if len(last) < FILES_A_MERGE or last[0][1] != last[-1][1]:
                         break
-                    files[-FILES_A_MERGE:] = [(parquet.merge(self._folder, [part for part, _ in last]), last[0][1] + 1)]
+                    size = sum(part.path.stat().st_size for part, _ in last)
+                    merged = parquet.merge(self._folder, [part for part, _ in last])
+                    files[-FILES_A_MERGE:] = [(merged, last[0][1] + 1)]
+                    self.written_bytes += merged.path.stat().st_size - size
                 else:
                     files.clear()
-            except (OSError, pa.ArrowInvalid):
+            except (OSError, pa.ArrowException):
                 # Nothing is lost: these files just stay apart.
                 files.clear()
 
@@ -119,9 +125,8 @@ class _StoredHashes:
             return listed
 
     def remove(self, hashes: Iterable[str]) -> None:
-        self._database.execute(
-            "DELETE FROM stored WHERE hash IN (SELECT value FROM json_each(?))", [json.dumps(list(hashes))]
-        )
+        with suppress(sqlite3.Error):
+            self._database.execute(_DELETE, [json.dumps(list(hashes))])
 
     def read_new_files(self) -> None:
         """Learn what earlier attempts and the other ranks on this disk have stored."""

@@ -37,6 +37,8 @@ class Column:
     structure: str | None
     #: For a column that is text only because its values differ in type or are huge, the column with them as JSON.
     exact: str | None
+    #: Which of ``messages``, ``environment`` and ``images`` any of its structures has.
+    parts: tuple[str, ...]
 
 
 def quoted(name: str) -> str:
@@ -146,7 +148,8 @@ def _columns(notes: rows.Notes) -> list[Column]:
         mixed = len(kinds) > 1 or rows.HUGE in kinds
         structure = unique(f"{names[cell]}/structure") if rows.CONTENT in noted else None
         exact = unique(f"{names[cell]}/json") if mixed else None
-        columns.append(Column(cell, names[cell], "text" if mixed else kinds.pop(), structure, exact))
+        parts = tuple(part for part in rows.PARTS if part in noted)
+        columns.append(Column(cell, names[cell], "text" if mixed else kinds.pop(), structure, exact, parts))
     return columns
 
 

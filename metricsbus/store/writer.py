@@ -1,0 +1,244 @@
+"""Writes one rank's examples on a thread of its own. It uses no collective, and training never waits in ``add``."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from metricsbus.entry import Example
+from metricsbus.notices import Notices
+from metricsbus.store.attempt import Attempt
+from metricsbus.store.budget import bytes_used
+from metricsbus.store.folder import FORMAT
+from metricsbus.store.journal import Event, Journal
+from metricsbus.store.rewind import claim, rewind
+
+if TYPE_CHECKING:
+    from metricsbus.store.shard import Shard
+
+#: Batches that wait for the thread hold at most this much. Past it, new ones are counted as lost.
+MAX_QUEUED_BYTES = 256 * 2**20
+#: An example is on disk this long after it was added, plus the time to write it.
+FLUSH_SECONDS = 45.0
+#: The longest that a checkpoint, or the end of a call, waits for the disk.
+WAIT_SECONDS = 60.0
+#: What a waiting batch takes up, however small it is.
+_BYTES_A_BATCH = 1024
+
+# One count for the process, so that two writers of one attempt never give two batches one number.
+_BATCH_NUMBERS = itertools.count()
+
+Make = Callable[[bool], Sequence[Example]]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    number: int
+    make: Make
+    rows: int
+    size: int
+    added: float
+
+
+@dataclass(frozen=True)
+class _Flush:
+    #: What to enter in the journal once all before it is on disk. None ends the thread.
+    checkpoint: Event | None
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class ExampleWriter:
+    def __init__(self, attempt: Attempt, rank: int, ranks: int, *, budget_bytes: int, notices: Notices) -> None:
+        """``rank`` and ``ranks`` count the data-parallel shards. ``budget_bytes`` is for the whole run."""
+        self._notices, self._folder = notices, attempt.folder
+        self._files = _Files(attempt, rank, ranks, budget_bytes)
+        self._changed = threading.Condition()
+        self._queue: deque[_Batch | _Flush | Event] = deque()
+        self._queued_bytes = 0
+        self._running = False
+        self._last_flush: _Flush | None = None
+        self._lost_reported = 0
+        # Even a rank that gets no examples opens its journal, or a reader would take its files for missing.
+        self._put(Event(FORMAT, ranks=ranks))
+
+    def add(self, make: Make, rows: int, size: int) -> None:
+        """Queue a batch of ``rows`` examples, which holds ``size`` bytes until ``make(with_text)`` has run."""
+        number, size = next(_BATCH_NUMBERS), size + _BYTES_A_BATCH
+        with self._changed:
+            if not self._queued_bytes or self._queued_bytes + size <= MAX_QUEUED_BYTES:
+                self._queued_bytes += size
+                self._put(_Batch(number, make, rows, size, time.monotonic()))
+            elif self._queue and isinstance(last := self._queue[-1], Event) and last.lost:
+                last.lost += rows
+            else:
+                self._put(Event(FORMAT, number, lost=rows, why="writing could not keep up with training"))
+                self._files.warnings["slow"] = f"writing to {self._folder} cannot keep up, so some examples are lost."
+        self._warn()
+
+    def checkpoint(self, step: int) -> None:
+        """Wait until all examples so far are on disk. A resume from this checkpoint keeps exactly those."""
+        self._flush(Event(FORMAT, next(_BATCH_NUMBERS), checkpoint=step))
+
+    def close(self) -> None:
+        """Wait until all examples are on disk, and say how many were lost. More may be added afterwards."""
+        self._flush(None)
+        if (lost := self._files.lost) > self._lost_reported:
+            self._lost_reported = lost
+            self._notices.warn(f"examples/{self._folder}/{lost}", f"{lost:,} examples are missing from {self._folder}.")
+
+    def _flush(self, checkpoint: Event | None) -> None:
+        # A disk that has not got through the last wait's work is not waited for again at a checkpoint.
+        is_stuck = self._last_flush is not None and not self._last_flush.done.is_set()
+        self._last_flush = _Flush(checkpoint)
+        self._put(self._last_flush)
+        if not self._last_flush.done.wait(0 if is_stuck and checkpoint else WAIT_SECONDS):
+            self._files.warnings["stuck"] = (
+                f"writing to {self._folder} is slow, and goes on in the background. "
+                "If the process ends first, the latest examples are lost."
+            )
+        self._warn()
+
+    def _warn(self) -> None:
+        """Warnings are given on the caller's thread, where its filters may turn them into errors."""
+        for topic, message in self._files.warnings.copy().items():
+            self._notices.warn(f"examples/{topic}", message)
+
+    def _put(self, item: _Batch | _Flush | Event) -> None:
+        with self._changed:
+            self._queue.append(item)
+            self._changed.notify()
+            if not self._running:
+                threading.Thread(target=self._work, name="metricsbus-store", daemon=True).start()
+                self._running = True
+
+    def _work(self) -> None:
+        due: float | None = None
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue, None if due is None else due - time.monotonic())
+                item = self._queue.popleft() if self._queue else None
+            if isinstance(item, _Batch):
+                self._files.add(item)
+                # A thread that is behind would only fall further behind by writing a file for each batch.
+                due = due or max(item.added + FLUSH_SECONDS, time.monotonic() + FLUSH_SECONDS / 4)
+                with self._changed:
+                    self._queued_bytes -= item.size
+            elif isinstance(item, Event):
+                self._files.note(item)
+            elif isinstance(item, _Flush):
+                due = None
+                if self._finish(item):
+                    return
+            # Do not hold the batch while waiting for the next.
+            item = None
+            if due is not None and time.monotonic() >= due:
+                due = None if self._files.flush(hold=True) else time.monotonic() + FLUSH_SECONDS
+                self._files.merge()
+
+    def _finish(self, flush: _Flush) -> bool:
+        """Returns whether the thread is to end."""
+        self._files.flush(hold=False)
+        if flush.checkpoint is not None:
+            self._files.note(flush.checkpoint)
+            flush.done.set()
+        self._files.merge()
+        with self._changed:
+            self._running = flush.checkpoint is not None or bool(self._queue)
+            flush.done.set()
+            return not self._running
+
+
+class _Files:
+    """The thread's side: a shard, with the budget and the count of what is lost. No method raises."""
+
+    def __init__(self, attempt: Attempt, rank: int, ranks: int, budget_bytes: int) -> None:
+        self._attempt, self._rank, self._ranks, self._budget_bytes = attempt, rank, ranks, budget_bytes
+        self._journal = Journal(attempt.folder, attempt.id, rank)
+        self._shard: Shard | None = None
+        #: The bytes that this rank may write before text stops.
+        self._allowance = budget_bytes / ranks
+        self._text_stopped = False
+        self._last_batch = 0
+        self.lost = 0
+        #: By topic.
+        self.warnings: dict[str, str] = {}
+
+    def note(self, event: Event) -> None:
+        if event.ranks is not None:
+            self._prepare_folder()
+        self.lost += event.lost
+        self._journal.add(event)
+        self._journal.flush()
+
+    def _prepare_folder(self) -> None:
+        """The main process has rewound its own folder. On another node's disk, one of the ranks has to."""
+        try:
+            if claim(self._attempt):
+                rewind(self._attempt)
+            self._allowance = (self._budget_bytes - bytes_used(self._attempt)) / self._ranks
+        except Exception as error:
+            self.warnings.setdefault("disk", f"cannot prepare {self._attempt.folder} for examples ({error}).")
+
+    def add(self, batch: _Batch) -> None:
+        self._last_batch = batch.number
+        try:
+            shard = self._opened()
+            # Only writing tells how well the buffer compresses.
+            if shard.written_bytes < self._allowance <= shard.written_bytes + shard.buffered_bytes:
+                self.flush(hold=True)
+                self.merge()
+            with_text = not self._text_stopped and shard.written_bytes < self._allowance
+            if examples := batch.make(with_text):
+                shard.add(batch.number, examples)
+                if not with_text and not self._text_stopped:
+                    self._stop_text(batch.number, examples[0].step)
+        except BaseException as error:  # the user's redact runs in make, and may even call sys.exit
+            name = type(error).__name__
+            self.warnings.setdefault("make", f"some examples cannot be kept ({name}: {error}).")
+            self.note(Event(FORMAT, batch.number, lost=batch.rows, why=f"turning them into rows raised {name}"))
+            return
+        if shard.is_full:
+            self.flush(hold=False)
+            self.merge()
+
+    def _opened(self) -> "Shard":
+        if self._shard is None:
+            from metricsbus.store.shard import Shard
+
+            ancestry = self._attempt.manifest.ancestry
+            # A fresh run may keep an evaluation and set aside all before it, so an evaluation stores its own texts.
+            attempts = {link.attempt for link in (ancestry if ancestry[-1].trained else ancestry[-1:])}
+            self._shard = Shard(self._attempt.folder, self._attempt.id, self._rank, attempts)
+        return self._shard
+
+    def _stop_text(self, batch: int, step: int) -> None:
+        self._text_stopped = True
+        if self._attempt.manifest.config.get("keep") != "numbers":
+            self.note(Event(FORMAT, batch, text_stopped=step))
+            self.warnings["budget"] = (
+                f"the examples in {self._attempt.folder} have used their disk budget of "
+                f"{self._budget_bytes / 1e9:.3g} GB. From step {step} on, only their numbers are kept."
+            )
+
+    def flush(self, hold: bool) -> bool:
+        """Returns whether all is written. What the disk refuses is held for the next flush, or else counted as lost."""
+        self._journal.flush()
+        if self._shard is None:
+            return True
+        try:
+            self._shard.flush()
+            return True
+        except Exception as error:
+            self.warnings.setdefault("disk", f"cannot write examples to {self._attempt.folder} ({error}).")
+            if not hold:
+                rows = self._shard.buffered_rows
+                self._shard.discard()
+                self.note(Event(FORMAT, self._last_batch, lost=rows, why="the disk refused them"))
+            return False
+
+    def merge(self) -> None:
+        if self._shard is not None:
+            self._shard.merge()
