@@ -87,7 +87,7 @@ def read_lines(
     """The whole lines of a file that may be missing, still growing, or cut short by a kill."""
     if not path.is_file():
         return
-    with path.open("rb") as file:
+    with path.open("rb", buffering=2**20) as file:
         for number, raw in enumerate(file, 1):
             if is_wanted is not None and not is_wanted(raw):
                 continue

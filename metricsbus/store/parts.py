@@ -41,7 +41,12 @@ def example_ids(attempt: str, rank: int, batch: int, rows: int) -> list[str]:
 def list_parts(directory: Path) -> list[Part]:
     """In order, with a merged file before the files that it was made from."""
     try:
-        names = os.listdir(directory)
+        names = set(os.listdir(directory))
+        # A long listing is not atomic, and could miss both a merged file and the files that it replaces.
+        for _ in range(3):
+            before, names = names, set(os.listdir(directory))
+            if before <= names:
+                break
     except (FileNotFoundError, NotADirectoryError):
         return []
     matches = filter(None, map(_NAME.fullmatch, names))

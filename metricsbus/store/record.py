@@ -49,6 +49,7 @@ class Record:
         self._notices = notices
         self._lock: IO[bytes] | None = None
         self._open: _OpenAttempt | None = None
+        self._is_rewound = True
 
     def begin_training(self, config: Mapping[str, Any], resume: Resume | None = None) -> Attempt:
         """Set aside whatever the folder holds that this run does not go on from."""
@@ -118,6 +119,8 @@ class Record:
         held, self._lock = self._lock, None
         with held or nullcontext():
             if self._open is not None:
+                if held is not None and not self._is_rewound:  # there may be room by now
+                    self._rewind(self._open.attempt)
                 self._open.finish()
 
     def _begun(self) -> "_OpenAttempt":
@@ -181,14 +184,19 @@ class Record:
         if self._open is not None:
             self._open.finish()
         attempt = Attempt(self._root, self.folder, manifest)
+        self._rewind(attempt)
+        self._open = _OpenAttempt(attempt, self._notices)
+        return attempt
+
+    def _rewind(self, attempt: Attempt) -> None:
+        self._is_rewound = False
         try:
             claim(attempt)
             rewind(attempt)
+            self._is_rewound = True
         except (OSError, ValueError) as error:
-            if self._found().ancestry not in ((), manifest.ancestry[-1:]):
+            if self._found().ancestry:
                 self._notices.warn("rewind", f"cannot set old logs aside in {self.folder} ({error}); steps may repeat.")
-        self._open = _OpenAttempt(attempt, self._notices)
-        return attempt
 
 
 def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:

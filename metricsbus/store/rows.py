@@ -20,12 +20,12 @@ from metricsbus.store.structure import pack, storable
 
 #: The columns that say which example a row is.
 IDENTITY = {
-    "example_id": pa.string(),
-    "step": pa.int64(),
-    "split": pa.string(),
-    "evaluation": pa.string(),
-    "prompt_id": pa.string(),
-    "dataset_row": pa.int64(),
+    "example_id": "text",
+    "step": "int",
+    "split": "text",
+    "evaluation": "text",
+    "prompt_id": "text",
+    "dataset_row": "int",
 }
 #: The cells that have a Parquet column of their own, with its kind. Each reward function has one too.
 KNOWN = {
@@ -99,9 +99,9 @@ def to_tables(examples: Sequence[Example], ids: Sequence[str]) -> Tables:
                 maps[OTHER][row].append((name, json.dumps(value, ensure_ascii=False)))
                 noted.add(IN_OTHER)
     arrays = {"example_id": pa.array(ids, pa.string())}
-    for name, arrow_type in list(IDENTITY.items())[1:]:
+    for name, kind in list(IDENTITY.items())[1:]:
         values = (getattr(example, name) for example in examples)
-        arrays[name] = pa.array([storable(one) if isinstance(one, str) else one for one in values], arrow_type)
+        arrays[name] = pa.array([storable(one) if isinstance(one, str) else one for one in values], _TYPES[kind])
     arrays |= {name: pa.array(values, _TYPES[kinds[name]]) for name, values in columns.items()}
     arrays |= {name: pa.array(values, _MAP) for name, values in maps.items()}
     return Tables(pa.table(arrays, metadata=_metadata(notes)), texts, images)

@@ -19,6 +19,11 @@ from metricsbus.store.journal import first_batch_cut
 from metricsbus.store.parts import Part, batch_id, list_parts, without_merged
 
 _SQL_TYPES = {"bool": "BOOLEAN", "int": "BIGINT", "float": "DOUBLE", "text": "VARCHAR"}
+#: The columns that the view needs of a folder with no files.
+_EMPTY = {
+    "stored": ", ".join(f"{name} {_SQL_TYPES[kind]}" for name, kind in rows.IDENTITY.items()),
+    "stored_texts": "hash VARCHAR, text VARCHAR, structure VARCHAR",
+}
 _OPEN_FILES = Path("/dev/fd")
 _TRIES = 20
 
@@ -73,14 +78,13 @@ def _connect(
         notes = rows.notes_of(schemas[part] for part in examples)
         connection = duckdb.connect()
         connection.execute("SET enable_progress_bar = false")
-        no_examples, no_texts = rows.to_tables([], []).examples, rows.texts_table({})
-        for name, parts, empty in (("stored", examples, no_examples), ("stored_texts", texts, no_texts)):
+        for name, parts in (("stored", examples), ("stored_texts", texts)):
             if parts:
                 files = ", ".join(_literal(paths[part]) for part in parts)
                 source = f"read_parquet([{files}], union_by_name = true, hive_partitioning = false)"
                 connection.execute(f"CREATE VIEW {name} AS FROM {source}")
             else:
-                connection.from_arrow(empty).create(name)
+                connection.execute(f"CREATE TABLE {name} ({_EMPTY[name]})")
         columns = _columns(notes)
         connection.execute(f"CREATE VIEW examples AS {_query(columns, notes, conditions, split_suffixes)}")
         weakref.finalize(connection, stack.pop_all().close)

@@ -4,13 +4,25 @@ python -m tests.benchmarks.store [FOLDER]    # keeps the two large runs in FOLDE
 """
 
 import itertools
+import json
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
+from metricsbus import load_run
 from metricsbus.content import Content, prompt_id
 from metricsbus.entry import Entry, Example
-from metricsbus.store.run import write_run
+from metricsbus.notices import Notices
+from metricsbus.store.record import Record
+from metricsbus.store.run import open_run, write_run
+from metricsbus.store.writer import ExampleWriter
 
 GROUP, GROUPS_A_STEP, PROMPTS, EVAL_PROMPTS, EVAL_EVERY = 8, 64, 10_000, 200, 250
 #: The reward ``style`` pays for this, and completions say it more and more often.
@@ -117,3 +129,95 @@ def million_rollouts(path, rollouts=1_000_000):
     if not (Path(path) / "metricsbus").exists():
         write_run(path, CONFIG, entries, examples())
     return Path(path)
+
+
+def long_record(path, steps=100_000, keys=40):
+    """A log at every step."""
+    random = np.random.default_rng(0)
+    names = ["reward", "loss", "kl", "entropy", *(f"group{n % 6}/metric{n}" for n in range(keys - 4))]
+    shared = {"split": "train", "counts": dict.fromkeys(names, 256), "exactness": dict.fromkeys(names, "exact")}
+    values = (dict(zip(names, random.normal(size=keys).tolist(), strict=True)) for _ in range(steps))
+    entries = (Entry(step=step, time=1.7e9 + step, metrics=row, **shared) for step, row in enumerate(values, 1))
+    if not (Path(path) / "metricsbus").exists():
+        write_run(path, CONFIG, entries, [])
+    return Path(path)
+
+
+def peak_mib():
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10))
+
+
+def timed(function):
+    start, cpu = time.perf_counter(), time.process_time()
+    rows = len(function())
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+    return {"rows": rows, "seconds": round(seconds, 3), "cpu_seconds": round(cpu, 3), "peak_mib": peak_mib()}
+
+
+def loading(path):
+    """The time includes importing pandas."""
+    return timed(lambda: load_run(path))
+
+
+def history(path):
+    """Every column of one prompt's rollouts. The time includes opening the run, but not importing DuckDB."""
+    import metricsbus.store.view  # noqa: F401
+
+    wanted = prompt_id(Rollouts().prompts[1234])
+
+    def ask():
+        with open_run(path).connect() as connection:
+            return connection.execute("FROM examples WHERE prompt_id = ? ORDER BY step", [wanted]).fetchall()
+
+    return timed(ask) | {"files": len(list(Path(path, "metricsbus", "examples").iterdir()))}
+
+
+def writing(path, rollouts=1_000_000):
+    """Every prompt is new, and a checkpoint at each step makes a file, as if a step took most of a minute."""
+    batches = [batch for batch in Rollouts().batches(20_000) if batch[0].split == "train"]
+    attempt = Record(path, Notices()).begin_training(CONFIG)
+    writer = ExampleWriter(attempt, 0, 1, budget_bytes=10**12, notices=Notices())
+    steps, peaks, files = rollouts // len(batches[0]), {}, 0
+    cpu, own_cpu = time.process_time(), time.thread_time()
+    for step, batch in zip(range(1, steps + 1), itertools.cycle(batches)):
+        rows = [
+            replace(one, step=step, cells=one.cells | {"prompt": Content(f"{step} {one.cells['prompt'].text}")})
+            for one in batch
+        ]
+        writer.add(lambda _, rows=rows: rows, len(rows), 1000 * len(rows))
+        writer.checkpoint(step)
+        files = max(files, len(list(attempt.folder.glob("*/*.parquet"))))
+        if step in (steps // 10, steps // 2, steps):
+            peaks[step * len(batch)] = peak_mib()
+    writer.close()
+    cpu = time.process_time() - cpu - (time.thread_time() - own_cpu)
+    return {
+        "flushes": steps,
+        "most_files": files,
+        "megabytes": round(sum(file.stat().st_size for file in attempt.folder.glob("*/*.parquet")) / 1e6),
+        "thread_cpu_microseconds_a_row": round(1e6 * cpu / rollouts),
+        "peak_mib_by_rows": peaks,
+    }
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(folder=None):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(folder or scratch)
+        return {
+            "load_run": in_new_process(loading, in_new_process(long_record, folder / "long")),
+            "history": in_new_process(history, in_new_process(million_rollouts, folder / "million")),
+            "writer": in_new_process(writing, Path(scratch, "written")),
+        }
+
+
+def main():
+    print(json.dumps(measure(*sys.argv[1:2]), indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,26 @@ def test_a_write_that_fails_leaves_nothing_and_an_existing_run_is_not_touched(tm
     with pytest.raises(FileExistsError):
         write_run(tmp_path, {}, [], [])
     assert query(tmp_path, "SELECT count(DISTINCT example_id) FROM examples") == [(1500,)]
+
+
+def test_a_connection_that_is_dropped_leaves_no_file_open(tmp_path):
+    run = write_run(tmp_path, {}, [], [example(prompt=Content("p"))])
+    counts = []
+    for _ in range(4):
+        query(run.folder, "FROM examples")
+        counts.append(len(list(Path("/dev/fd").iterdir())))
+    assert counts[-1] <= counts[0]
+
+
+def test_the_manuals_own_queries_run(tmp_path, monkeypatch):
+    cells = {"prompt": Content("p"), "completion": Content("c"), "reward": 1.0, "answer": 4}
+    write_run(tmp_path / "out", {}, [], [example(100, **cells)])
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall("```python\n(.*?)```", (FORMATS.parents[1] / "docs/store.md").read_text(), re.DOTALL):
+        exec(block, names)
+    assert names["worst"].values.tolist() == [[100, "p", "c", 1.0, "4"]]
+    assert len(names["numbers"]) == len(names["examples"]) == 1
 
 
 def test_a_damaged_file_is_named(tmp_path):

@@ -154,6 +154,16 @@ def test_held_logs_are_written_in_order_when_there_is_room_and_only_so_many_are_
         record.close()
 
 
+def test_a_run_that_began_on_a_full_disk_sets_the_old_one_aside_when_it_ends(record):
+    record.write(entry(1, metrics={"old": 1}))
+    with file_size_limit(10), pytest.warns(UserWarning, match="cannot set old logs aside"):
+        record.begin_training({}, None)
+    record.write(entry(1, metrics={"new": 1}))
+    record.close()
+    assert load_run(record.folder).key.tolist() == ["new"]
+    assert load_run(record.folder / "superseded/1").key.tolist() == ["old"]
+
+
 def test_an_output_dir_that_cannot_be_made_only_warns(tmp_path):
     (tmp_path / "file").touch()
     record = Record(tmp_path / "file" / "run", Notices())
