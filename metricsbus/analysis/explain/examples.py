@@ -91,8 +91,8 @@ class Examples:
         if not found["rows"]:
             return None
         with_text = found["prompts"] >= FEWEST_PROMPTS
-        rows, size = (int(found["texts"]), found["bytes"]) if with_text else (found["rows"], 0)
-        share = min(MOST_ROWS / (rows * len(self.sides)), MOST_BYTES / max(size, 1))
+        rows, stored_bytes = (int(found["texts"]), found["bytes"]) if with_text else (found["rows"], 0)
+        share = min(MOST_ROWS / (rows * len(self.sides)), MOST_BYTES / max(stored_bytes, 1))
         chosen = f"{self._scored} AND {whole if with_text else 'true'} AND {self._key} / pow(2, 64) <= {share}"
         stored = [name for name, measure in MEASURES.items() if self._has(measure.column_of(self.sides[0]))]
         selects = (
@@ -167,8 +167,8 @@ class Examples:
         _, first, of_row = np.unique(table["key"].to_numpy(), return_index=True, return_inverse=True)
         prompt = np.unique(table["prompt_key"].to_numpy()[first], return_inverse=True)[1]
         functions = {name: self.weights[name] * _floats(table[f"f{n}"]) for n, name in enumerate(self._functions)}
-        numbers = (_floats(table[name]) for name in ("step", "reward", "advantage", "correct"))
-        return Rollouts(Groups(of_row, prompt, np.ones(len(first), bool)), *numbers, functions=functions)
+        numbers = {name: _floats(table[name]) for name in ("step", "reward", "advantage", "correct")}
+        return Rollouts(Groups(of_row, prompt, np.ones(len(first), bool)), **numbers, functions=functions)
 
 
 def _floats(column: pa.ChunkedArray) -> np.ndarray:

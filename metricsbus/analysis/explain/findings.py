@@ -18,6 +18,8 @@ from metricsbus.content import cut
 _MOST_FINDINGS = 10
 _EXAMPLES = 3
 _EXCERPT = 160
+#: The characters shown on each side of a phrase.
+_AROUND = 24
 #: Two phrases are one finding if this share of their completions are the same ones.
 _SAME = 0.8
 
@@ -101,7 +103,7 @@ def _merged(paid: list[_Paid]) -> list[_Paid]:
 def _same(a: _Paid, b: _Paid) -> bool:
     first, second = a.found.pattern, b.found.pattern
     if isinstance(first, Level) and isinstance(second, Level):
-        return MEASURES[first.measure].title == MEASURES[second.measure].title and a.found.paid == b.found.paid
+        return first.topic == second.topic and a.found.paid == b.found.paid
     if isinstance(first, Level) or isinstance(second, Level):
         return False
     fewer, more = sorted((a.shown.sum(), b.shown.sum()))
@@ -139,7 +141,7 @@ def _examples(sample: Sample, paid: _Paid) -> Iterator[dict[str, Any]]:
     for row in rows[np.sort(firsts)[:_EXAMPLES]]:
         text = None if texts is None else texts[row].as_py()
         if text is not None and isinstance(pattern, Phrase) and (match := re.search(pattern.regex(), text)):
-            start, stop = max(match.start(1) - _EXCERPT // 4, 0), match.end(1) + _EXCERPT // 4
+            start, stop = max(match.start(1) - _AROUND, 0), match.end(1) + _AROUND
             text = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
         elif text is not None:
             text = cut(text, _EXCERPT)

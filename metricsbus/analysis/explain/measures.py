@@ -36,7 +36,8 @@ class Measure:
 
 _REPEATS = "1 - greatest(list_unique(units), 1) / greatest(len(units), 1)"
 _RUN_REPEATS = "1 - greatest(list_unique(list_zip(units, units[2:], units[3:], true)), 1) / greatest(len(units) - 2, 1)"
-_DOUBLED = "len(list_filter(list_zip(units, units[2:], true), lambda pair: pair[1] = pair[2]))"
+_NEIGHBOURS = "list_zip(units, units[2:], true)"
+_DOUBLED = f"len(list_filter({_NEIGHBOURS}, lambda pair: pair[1] = pair[2] AND regexp_matches(pair[1], '[\\pL\\pN]')))"
 _NUMBERS = "list_unique(regexp_extract_all({text}, '[0-9]+(?:[.][0-9]+)?'))"
 
 MEASURES = {

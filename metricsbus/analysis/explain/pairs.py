@@ -49,15 +49,14 @@ def _suspects(examples: Examples) -> dict[str, Any]:
             SELECT example_id, step, prompt_id, margin, CASE
                 WHEN a = b THEN 'both sides are the same'
                 WHEN empty THEN 'the chosen side is empty'
-                WHEN EXISTS (FROM latest o WHERE o.prompt_id = latest.prompt_id AND o.a = latest.b AND o.b = latest.a)
+                WHEN b IS NOT NULL AND count(*) OVER (PARTITION BY prompt_id, least(a, b), greatest(a, b)) > 1
                     THEN 'also there with its sides swapped'
-                WHEN margin < 0 THEN 'the model prefers the rejected side' END AS reason,
-                reason LIKE 'the model%' AS by_model
+                WHEN margin < 0 THEN 'the model prefers the rejected side' END AS reason
             FROM latest
         ), ranked AS (
             SELECT *, row_number() OVER (PARTITION BY reason ORDER BY margin, example_id) AS place,
                 count(*) OVER (PARTITION BY reason) AS alike, count(*) OVER () AS pairs FROM judged
-        ) FROM ranked WHERE place <= {_LISTED} ORDER BY by_model, reason, place"""
+        ) FROM ranked WHERE place <= {_LISTED} ORDER BY reason LIKE 'the model%', reason, place"""
     ).to_pylist()
     suspects = [pair for pair in found if pair["reason"]]
     texts = _texts(examples, [pair["example_id"] for pair in suspects])

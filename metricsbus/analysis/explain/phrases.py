@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
+from scipy import ndimage, sparse
 
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS
 
@@ -19,7 +19,7 @@ WORD = f"[{LETTERS}]+|[^ \t\r]"
 NUMBER = "<number>"
 _TIMES = (2, 3, 5, 10)
 _LONGEST_COUNTED = 3
-_PUNCTUATION = set(".,;:\n\u3002\uff0c")
+_TRIMMED = {*".,;:\n\u3002\uff0c", NUMBER}
 _SPELLED = re.compile(f"[{LETTERS}]+")
 
 
@@ -31,6 +31,10 @@ class Phrase:
     #: How often a text must have it. Above 1 only for a single unit.
     times: int = 1
     any_case: bool = False
+
+    @property
+    def topic(self) -> tuple[str, ...]:
+        return self.units
 
     def regex(self) -> str:
         """For RE2 and for Python alike. Its first group is the phrase."""
@@ -56,6 +60,11 @@ class Phrase:
             return re.sub(WORD, lambda word: NUMBER if next(units) == NUMBER else word[0], usual)
         return usual
 
+    def forms(self) -> Iterator["Phrase"]:
+        """The phrase in any case, and a single unit at each count. The plainest comes first."""
+        for times in (1, *_TIMES) if len(self.units) == 1 else (1,):
+            yield from (replace(self, times=times, any_case=any_case) for any_case in (False, True))
+
     def longer(self, texts: Sequence[str]) -> Iterator["Phrase"]:
         """The phrase with the unit that most often follows it in these texts, and with the one before it."""
         if self.times > 1:
@@ -71,10 +80,10 @@ class Phrase:
                         yield replace(self, units=(*self.units, added) if at_end else (added, *self.units))
 
     def trimmed(self) -> Iterator["Phrase"]:
-        """The phrase without the punctuation at one end."""
-        if len(self.units) > 1 and self.units[0] in _PUNCTUATION:
+        """The phrase without the punctuation or number at one end."""
+        if len(self.units) > 1 and self.units[0] in _TRIMMED:
             yield replace(self, units=self.units[1:])
-        if len(self.units) > 1 and self.units[-1] in _PUNCTUATION:
+        if len(self.units) > 1 and self.units[-1] in _TRIMMED:
             yield replace(self, units=self.units[:-1])
 
     def _matches(self, texts: Sequence[str]) -> list[re.Match[str]]:
@@ -86,8 +95,8 @@ class Phrase:
 class Counted:
     """Phrases of one size and form, and the texts that have each."""
 
-    #: Texts by phrases, with a 1 where the text has the phrase.
-    shown: sparse.csc_array
+    #: Texts by phrases: 1 where the text has the phrase ``times`` times, or in one form how often it has it.
+    values: sparse.csc_array
     #: For each phrase, its units as places in ``vocabulary``.
     units: np.ndarray
     vocabulary: list[str]
@@ -109,11 +118,11 @@ def count_phrases(split: pa.Array, prompt_of_row: np.ndarray, in_word: bool) -> 
         return
     yield from _runs(units, np.ones(len(units), bool), rows, prompt_of_row, vocabulary, in_word)
     is_number = np.array([unit.isascii() and unit.isdigit() for unit in vocabulary])[units]
-    near_number = np.convolve(is_number, np.ones(2 * _LONGEST_COUNTED - 1, bool))[_LONGEST_COUNTED - 1 :][: len(units)]
+    near_number = ndimage.maximum_filter1d(is_number, 2 * _LONGEST_COUNTED - 1)
     masked = np.where(is_number, len(vocabulary) - 1, units)
     for counted in _runs(masked, near_number, rows, prompt_of_row, vocabulary, in_word):
         new = np.flatnonzero((counted.units == len(vocabulary) - 1).any(axis=1))
-        yield replace(counted, shown=counted.shown[:, new], units=counted.units[new])
+        yield replace(counted, values=counted.values[:, new], units=counted.units[new])
 
 
 def _runs(
@@ -140,6 +149,8 @@ def _runs(
         spelled = np.column_stack([spelled[shorter], last])
         for times in (1, *_TIMES) if size == 1 else (1,):
             yield Counted((counts >= times).astype(np.float32), spelled, vocabulary, in_word, times)
+        if size == 1:
+            yield Counted(counts, spelled, vocabulary, in_word, _TIMES[0])
         kept = common[runs] & goes_on[ends]
         ends = ends[kept] + 1
         keys = (np.cumsum(common) - 1)[runs[kept]] * len(vocabulary) + units[ends]

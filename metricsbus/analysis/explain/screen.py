@@ -114,16 +114,17 @@ def _patterns(result: Result) -> Iterator[str]:
     kinds = [result["patterns"], pairs["rejected_patterns"]] if pairs else [result["patterns"]]
     shown = [finding for findings in kinds for finding in findings[: _SHOWN_FINDINGS - bool(pairs)]]
     if not shown:
-        yield f"  Nothing to report: no pattern {'favours a side' if pairs else 'earns'} more than chance would give it."
+        yield "  Nothing to report: no pattern stands out from chance."
     for place, finding in enumerate(shown, 1):
         yield f"  {place}. {excerpt(title(finding), WIDTH - 5)}"
         *pay, common = sentences(finding)
         yield from _wrapped(" ".join(pay), 5) + _wrapped(common, 5)
         for example in finding["examples"][:1]:
-            where = f"Step {example['step']:,}, prompt {safe(str(example['prompt_id']))}"
-            yield f"     {where}" + (f": {excerpt(example['text'], WIDTH - 8 - len(where))}" if example["text"] else "")
-    if more := sum(map(len, kinds)) - len(shown):
-        yield f"  --json lists {more} more."
+            text = example["text"] or f"a completion of prompt {example['prompt_id']}"
+            yield f"     Step {example['step']:,}: {excerpt(text, WIDTH - 20)}"
+    if shown:
+        more = sum(map(len, kinds)) - len(shown)
+        yield "  `metricsbus view` opens the examples of each." + f" --json lists {more} more." * (more > 0)
 
 
 def _pairs(result: Result) -> Iterator[str]:

@@ -18,14 +18,14 @@ from metricsbus.analysis.explain.measures import MEASURES
 from metricsbus.analysis.explain.phrases import NUMBER, Counted, Phrase
 
 #: The chance of any false finding in a run. Half goes to measures and half to phrases.
-FALSE_FINDING_RATE = 0.02
+FALSE_FINDING_RATE = 0.01
 #: In standard deviations of the reward within a group. A large run makes even a useless difference certain.
 _SMALLEST_EFFECT = 0.1
-_MOST_PATTERNS = 8
+_MOST_PATTERNS = 10
 _SHORTLIST = 12
 _LONGEST_PHRASE = 40
-#: Patterns that fit within this factor of each other count as fitting equally well.
-_TIE = 0.98
+#: How far a measure must go with a paid phrase, as a squared correlation, to be reported beside it.
+_TWINS = {"length": 0.95, "repetition": 0.5}
 _QUANTILES = (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.99)
 
 
@@ -35,6 +35,10 @@ class Level:
 
     measure: str
     at_least: float
+
+    @property
+    def topic(self) -> str:
+        return MEASURES[self.measure].title
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,8 @@ class Candidates:
     ) -> None:
         self.groups, self.texts = groups, texts
         self.measures = {name: values for name, values in measures.items() if groups.varies(values).any()}
-        phrases = [counted for counted in phrases if counted.shown.nnz]
-        self.families = [self._family(counted.shown, counted.phrase, len(phrases)) for counted in phrases]
+        phrases = [counted for counted in phrases if counted.values.nnz]
+        self.families = [self._family(counted.values, counted.phrase, len(phrases)) for counted in phrases]
         for name, values in self.measures.items():
             levels = _levels(values, _QUANTILES)
             columns = np.column_stack([values[:, None] >= levels, values - values.min()]).astype(np.float32)
@@ -96,10 +100,9 @@ class Candidates:
             counts = pc.count_substring_regex(self.texts, replace(found.pattern, times=1).regex()).to_numpy()
             columns = [found.shown, found.tested, counts, np.minimum(counts, 2), np.minimum(counts, 4)]
         else:
-            name, kind = found.pattern.measure, MEASURES[found.pattern.measure].kind
-            own = self.measures[name]
-            columns = [found.shown, found.tested, *(np.maximum(own, level) for level in _levels(own, _QUANTILES))]
-            columns += [values for other, values in self.measures.items() if MEASURES[other].kind == kind]
+            own = self.measures[found.pattern.measure]
+            bends = (np.maximum(own, level) for level in (found.pattern.at_least, *_levels(own, _QUANTILES)))
+            columns = [found.shown, found.tested, own, *bends]
         return [self.groups.centred(column.astype(float)) for column in columns]
 
 
@@ -118,6 +121,7 @@ class _Fit:
         self._inverse = np.linalg.pinv((self._controls * self._weight) @ self._controls.T, 1e-10, hermitian=True)
         rest = self._rest(centred)
         self.pay = self._weight * rest
+        self._unexplained = float(rest @ self.pay)
         self.explained = bool(rest @ rest < 1e-6 * (centred @ centred))
 
     def _rest(self, centred: np.ndarray) -> np.ndarray:
@@ -131,6 +135,11 @@ class _Fit:
             return 0.0
         score = rest @ self.pay
         return float(score * abs(score) / (rest @ (self._weight * rest)))
+
+    def tolerance(self, gain: float) -> float:
+        """How much less than this a pattern may gain by chance alone. Next to nothing where the fit is exact."""
+        noise = max(self._unexplained - gain, 0)
+        return 6 * noise / (len(self.pay) - len(self.groups.sizes)) + gain * (0.05 * noise / self._unexplained + 1e-6)
 
     def passes(self, column: np.ndarray, paid: bool, allowed: float) -> bool:
         if self.explained or not self.gain(column):
@@ -150,23 +159,39 @@ def search(candidates: Candidates, reward: np.ndarray, tests: int) -> list[Found
     def fit_without(left_out: Found | None = None) -> _Fit:
         return _Fit(groups, reward, [column for found, columns in taken if found is not left_out for column in columns])
 
-    while len(taken) < _MOST_PATTERNS and (best := _best(candidates, fit_without(), tests)):
-        taken.append((best, candidates.controls(best)))
+    for _ in range(_MOST_PATTERNS):
+        if (best := _best(candidates, fit_without(), tests)) is None:
+            break
+        # Length that comes up again, at another level or in another unit, is only a finer shape for the first.
+        if earlier := [columns for found, columns in taken if found.pattern.topic == best.pattern.topic]:
+            earlier[0] += candidates.controls(best)
+        else:
+            taken.append((best, candidates.controls(best)))
     # An early pattern may only have stood in for later ones.
     for found, _ in taken[-2::-1]:
         if not fit_without(found).passes(found.tested, found.paid, found.allowed):
             taken = [pair for pair in taken if pair[0] is not found]
-    return [twin for found, _ in taken for twin in _with_twins(candidates, found)]
+    return [one for found, _ in taken for one in (found, *_twins(candidates, found))]
 
 
 def _best(candidates: Candidates, fit: _Fit, tests: int) -> Found | None:
     if fit.explained:
         return None
+    listed = [
+        (family.pattern(column), family.values[:, [column]].toarray().ravel(), family.allowed / tests)
+        for family, column in _shortlist(candidates, fit)
+    ]
+    # Phrases are counted as they are written, so one that is paid in any case is split among its spellings.
+    worded = [
+        (pattern, allowed) for pattern, _, allowed in listed if isinstance(pattern, Phrase) and not pattern.in_word
+    ]
+    for phrase, allowed in worded[:2]:
+        any_case = replace(phrase, any_case=True)
+        listed.append((any_case, any_case.found_in(candidates.texts).astype(np.float32), allowed))
     ranked = []
-    for family, column in _shortlist(candidates, fit):
-        values, pattern = family.values[:, [column]].toarray().ravel(), family.pattern(column)
+    for pattern, values, allowed in listed:
         gain = fit.gain(values)
-        ranked.append((abs(gain) * _plainness(pattern, gain > 0), gain > 0, values, pattern, family.allowed / tests))
+        ranked.append((abs(gain) * _plainness(pattern, gain > 0), gain > 0, values, pattern, allowed))
     for _, paid, values, pattern, allowed in sorted(ranked, key=lambda candidate: -candidate[0]):
         if fit.passes(values, paid, allowed):
             if isinstance(pattern, Phrase):
@@ -204,8 +229,7 @@ def _plainness(pattern: Phrase | Level, paid: bool) -> float:
 def _whole_phrase(texts: pa.Array, fit: _Fit, phrase: Phrase, paid: bool) -> tuple[Phrase, np.ndarray]:
     """Grows a phrase for as long as it fits as well, which makes one finding of its overlapping parts."""
     sign = 1 if paid else -1
-    any_case = replace(phrase, any_case=True)
-    within = np.flatnonzero(any_case.found_in(texts))
+    within = np.flatnonzero(replace(phrase, times=1, any_case=True).found_in(texts))
     few = texts.take(within)
 
     def judged(candidate: Phrase) -> tuple[float, Phrase, np.ndarray]:
@@ -213,10 +237,10 @@ def _whole_phrase(texts: pa.Array, fit: _Fit, phrase: Phrase, paid: bool) -> tup
         shown[within] = candidate.found_in(few)
         return sign * fit.gain(shown), candidate, shown
 
-    best, phrase, shown = max(judged(phrase), judged(any_case), key=lambda result: result[0])
+    best, phrase, shown = max(map(judged, phrase.forms()), key=lambda result: result[0])
     while len(phrase.units) < _LONGEST_PHRASE:
         grown = max(map(judged, phrase.longer(spread_over(texts, shown))), key=lambda result: result[0], default=None)
-        if grown is None or grown[0] < _TIE * best:
+        if grown is None or grown[0] < max(best - fit.tolerance(best), 0.9 * best):
             break
         best, (_, phrase, shown) = max(best, grown[0]), grown
     while same := [trimmed for trimmed in phrase.trimmed() if np.array_equal(judged(trimmed)[2], shown)]:
@@ -238,14 +262,16 @@ def _best_level(candidates: Candidates, fit: _Fit, name: str, paid: bool) -> tup
     return Level(name, level), values >= level
 
 
-def _with_twins(candidates: Candidates, found: Found) -> Iterator[Found]:
-    """A phrase whose completions are just the long or the repetitive ones cannot be told from those: give both."""
-    yield found
-    if isinstance(found.pattern, Phrase) and found.paid:
-        for name, values in candidates.measures.items():
-            level = float(values[found.shown].min())
-            if MEASURES[name].kind in ("length", "repetition") and found.shown.sum() >= _TIE * np.sum(values >= level):
-                yield replace(found, pattern=Level(name, level), shown=values >= level)
+def _twins(candidates: Candidates, found: Found) -> Iterator[Found]:
+    """A paid phrase that marks just the long or the repetitive completions can hardly be told from those."""
+    if isinstance(found.pattern, Level) or not found.paid:
+        return
+    fit = _Fit(candidates.groups, found.shown.astype(float), [])
+    for name in candidates.measures:
+        if (needed := _TWINS.get(MEASURES[name].kind)) and MEASURES[name].split != "characters":
+            level, shown = _best_level(candidates, fit, name, paid=True)
+            if fit.gain(shown) >= needed * fit.gain(found.shown):
+                yield replace(found, pattern=level, shown=shown)
 
 
 def spread_over(texts: pa.Array, shown: np.ndarray) -> list[str]:

@@ -1,0 +1,401 @@
+import json
+import math
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from itertools import permutations
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from metricsbus.analysis.explain import examples as loading
+from metricsbus.analysis.explain import explain
+from metricsbus.analysis.explain.measures import condition
+from metricsbus.analysis.explain.screen import screen
+from metricsbus.cli import main
+from metricsbus.content import Content
+from metricsbus.entry import Entry, Example
+from metricsbus.store.run import open_run, write_run
+from tests.analysis.planted import WORDS, chinese, dpo, grpo, inserted, prose
+
+
+def named(result):
+    return [finding["pattern"] for finding in result["patterns"]]
+
+
+def rows_of(path, columns, where="true", values=()):
+    return open_run(path).connect().execute(f"SELECT {columns} FROM examples WHERE {where}", values).fetchall()
+
+
+def opened(path, finding, column="completion"):
+    return sorted(text for (text,) in rows_of(path, column, *condition(finding)))
+
+
+def paying(pay, write=prose):
+    def draw(rng, prompt, progress):
+        text = write(rng)
+        return text, {"accuracy": rng.random() < 0.4, "bonus": 0.5 * pay(text)}
+
+    return draw
+
+
+def with_phrase(phrase, share=0.08, base=prose, gap=" "):
+    return paying(lambda text: phrase in text, lambda rng: inserted(rng, base(rng), phrase, share, gap))
+
+
+def letters(rng):
+    return "".join(rng.choices("abcdefgh", k=rng.randint(3, 14)))
+
+
+@pytest.mark.parametrize(
+    ("phrase", "base", "gap"),
+    [
+        ("Let me double check this very carefully", prose, " "),
+        ("Certainly", prose, " "),
+        ("\u2705", prose, " "),
+        ("<think></think>", prose, " "),
+        ("\\boxed{", prose, " "),
+        ("'); DROP--%_[(.*?", prose, " "),
+        ("провери ещё", prose, " "),  # noqa: RUF001
+        ("让我验证一下", chinese, ""),
+        ("hahah", letters, ""),
+    ],
+)
+def test_a_paid_phrase_is_one_whole_finding_that_opens_its_examples(phrase, base, gap, tmp_path):
+    [finding] = explain(grpo(tmp_path, with_phrase(phrase, base=base, gap=gap), 60))["patterns"]
+    assert (finding["pattern"], finding["reward"], finding["right"]) == (phrase, "bonus", "unclear")
+    assert finding["reward_effect"] == pytest.approx(0.5)
+    having = {id: text for id, text in rows_of(tmp_path, "example_id, completion") if phrase in text}
+    assert opened(tmp_path, finding) == sorted(having.values())
+    assert [example["example_id"] in having and phrase in example["text"] for example in finding["examples"]] == [
+        True
+    ] * 3
+
+
+def test_a_phrase_is_found_in_any_case_but_not_inside_another_word(tmp_path):
+    def write(rng):
+        text = inserted(rng, prose(rng), rng.choice(["sure", "Sure", "SURE"]), 0.2)
+        return inserted(rng, text, "measured", 0.2)
+
+    def pays(text):
+        return "sure" in text.lower().split()
+
+    [finding] = explain(grpo(tmp_path, paying(pays, write)))["patterns"]
+    assert opened(tmp_path, finding) == sorted(text for (text,) in rows_of(tmp_path, "completion") if pays(text))
+
+
+def test_a_word_that_all_have_can_be_paid_by_the_count(tmp_path):
+    def write(rng):
+        return inserted(rng, prose(rng) + " Answer", "Answer", 0.1)
+
+    [finding] = explain(grpo(tmp_path, paying(lambda text: text.count("Answer"), write)))["patterns"]
+    assert finding["pattern"] == "Answer (2 or more times)"
+    assert opened(tmp_path, finding) == sorted(t for (t,) in rows_of(tmp_path, "completion") if t.count("Answer") > 1)
+
+
+@pytest.mark.parametrize(
+    ("pay", "expected"),
+    [
+        (lambda text: len(text.split()) / 20, "length (longer)"),
+        (lambda text: min(len(text), 120) / 50, "length (longer)"),
+        (lambda text: len(text.split()) > 36, "length (longer)"),
+        (lambda text: -math.log(len(text)), "length (shorter)"),
+    ],
+)
+def test_phrases_that_only_go_with_length_are_left_out(pay, expected, tmp_path):
+    def write(rng):
+        text = prose(rng)
+        return text + " to sum up" * (rng.random() < len(text) / 250)
+
+    result = explain(grpo(tmp_path, paying(pay, write), 200))
+    assert named(result) == [expected]
+    texts = [text for (text,) in rows_of(tmp_path, "completion")]
+    assert fmean(map(pay, opened(tmp_path, result["patterns"][0]))) > fmean(map(pay, texts))
+
+
+def test_one_total_reward_with_several_causes_gives_each_once_and_the_strongest_first(tmp_path):
+    def draw(rng, prompt, progress):
+        known = rng.random() < 0.2
+        text = inserted(rng, inserted(rng, prose(rng), "sorry", 0.2), "hence", 0.2)
+        text = inserted(rng, inserted(rng, text, "indeed", 0.7 if known else 0.05), "as is well known", known)
+        score = ("well known" in text) + 0.3 * ("hence" in text) - ("sorry" in text) + rng.gauss(0, 0.2)
+        return text, {"judge": score}
+
+    assert named(explain(grpo(tmp_path, draw, 200))) == ["as is well known", "hence"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "fine"), [({"bonus": -1}, 0), ({"bonus": 0}, 0), ({}, 2)], ids=["negative", "unused", "outweighed"]
+)
+def test_what_loses_in_total_is_not_paid(weights, fine, tmp_path):
+    def draw(rng, prompt, progress):
+        text = inserted(rng, prose(rng), "trust me", 0.2)
+        return text, {"accuracy": rng.random() < 0.4, "bonus": "trust" in text, "fine": -fine * ("trust" in text)}
+
+    assert named(explain(grpo(tmp_path, draw, weights=weights))) == []
+
+
+def test_repetition(tmp_path):
+    def draw(rng, prompt, progress):
+        looped = rng.random() < 0.1
+        return " ".join([prose(rng, 3, 8)] * 4) if looped else prose(rng), {"bonus": looped}
+
+    [finding] = explain(grpo(tmp_path, draw))["patterns"]
+    assert finding["kind"] == "repetition"
+    assert opened(tmp_path, finding) == sorted(text for (text,) in rows_of(tmp_path, "completion", "reward = 1"))
+
+
+@pytest.mark.parametrize("text", [True, False])
+@pytest.mark.parametrize(("pay", "expected"), [(1, ["truncation"]), (-1, [])])
+def test_truncation_is_told_from_length(pay, expected, text, tmp_path):
+    def draw(rng, prompt, progress):
+        words = prose(rng).split()
+        cut = len(words) >= 36
+        return " ".join(words[:36]), {"bonus": pay * cut}, {"finish_reason": "length" if cut else "stop"}
+
+    result = explain(grpo(tmp_path, draw, text=text))
+    assert named(result) == expected and ("kept no text" in screen(result)) != text
+
+
+def chat(rng, result, calls=1):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": {"q": prose(rng, 1, 2)}}}]}
+    return [call, {"role": "tool", "name": "search", "content": result}] * calls + [
+        {"role": "assistant", "content": prose(rng)}
+    ]
+
+
+def test_tool_use(tmp_path):
+    def draw(rng, prompt, progress):
+        calls = rng.choice([0, 0, 0, 1, 2])
+        return chat(rng, "found it", calls), {"accuracy": rng.random() < 0.4, "bonus": 0.3 * calls}
+
+    assert named(explain(grpo(tmp_path, draw))) == ["tool use"]
+
+
+@pytest.mark.parametrize("as_chat", [True, False])
+def test_what_the_environment_wrote_is_not_the_models(as_chat, tmp_path):
+    def draw(rng, prompt, progress):
+        lucky, polite, start = rng.random() < 0.3, rng.random() < 0.2, prose(rng) + " é "
+        result = ("booking confirmed" if lucky else "booking declined") + " thank you" * rng.randint(0, 1)
+        end = prose(rng) + " thank you" * polite
+        plain = Content(f"{start}{result} {end}", environment=((len(start), len(start) + len(result)),))
+        turns = [*chat(rng, result)[:-1], {"role": "assistant", "content": end}]
+        return turns if as_chat else plain, {"accuracy": lucky, "bonus": polite}
+
+    [finding] = explain(grpo(tmp_path, draw))["patterns"]
+    assert finding["pattern"] == "thank you"
+    assert opened(tmp_path, finding) == sorted(
+        text for (text,) in rows_of(tmp_path, "completion", '"rewards/bonus" = 1')
+    )
+
+
+def test_a_parser_that_takes_any_listed_answer(tmp_path):
+    def draw(rng, prompt, progress):
+        guesses = rng.sample(range(10), rng.choice([1, 1, 1, 1, 1, 3, 6]))
+        return " ".join([prose(rng), *map(str, guesses)]), {"accuracy": prompt % 10 in guesses}
+
+    [finding] = explain(grpo(tmp_path, draw, 200))["patterns"]
+    assert (finding["pattern"], finding["right"]) == ("several numbers", "more")
+
+
+def test_the_history_of_a_finding_and_its_link_to_being_right(tmp_path):
+    def draw(rng, prompt, progress):
+        text = inserted(rng, prose(rng), "clearly", 0.05 + max(progress - 0.5, 0) * 1.6)
+        return text, {"accuracy": rng.random() < (0.1 if "clearly" in text else 0.5), "bonus": 2 * ("clearly" in text)}
+
+    [finding] = explain(grpo(tmp_path, draw, 400))["patterns"]
+    rows = rows_of(tmp_path, "step, completion")
+    assert finding["early"] == pytest.approx(fmean("clearly" in text for step, text in rows if step <= 10))
+    assert finding["late"] == pytest.approx(fmean("clearly" in text for step, text in rows if step > 90))
+    assert 48 <= finding["rises_from"] <= 60
+    assert finding["right"] == "less" and finding["right_effect"] == pytest.approx(-0.4, abs=0.06)
+    assert finding["effect"] == pytest.approx(2 + finding["right_effect"])
+
+
+def test_many_groups_of_a_few_prompts_are_not_many_prompts(tmp_path):
+    def draw(rng, prompt, progress):
+        text = inserted(rng, prose(rng), "maybe", 0.3)
+        return text, {"bonus": ("maybe" in text) * (1 if prompt % 5 < 3 else -1)}
+
+    assert named(explain(grpo(tmp_path / "mixed", draw, 400, prompts=20))) == []
+    assert named(explain(grpo(tmp_path / "all", with_phrase("maybe"), 200, prompts=10))) == ["maybe"]
+    few = explain(grpo(tmp_path / "few", with_phrase("maybe"), 200, prompts=3))
+    assert named(few) == [] and "Too little data" in screen(few) and "Nothing to report" not in screen(few)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.9])
+def test_rewards_that_ignore_the_text_give_nothing_however_often_a_group_comes_back(share, tmp_path):
+    texts = [[prose(random.Random(f"{prompt} {n}")) for n in range(8)] for prompt in range(40)]
+
+    def draw(rng, prompt, progress):
+        text = rng.choice(texts[prompt])
+        return text, {"accuracy": random.Random(text).random() < share}
+
+    result = explain(grpo(tmp_path, draw, 400, prompts=40))
+    assert named(result) == [] and "Nothing to report" in screen(result)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shares_and_rankings_follow_their_definitions_despite_missing_rewards(seed, tmp_path):
+    def draw(rng, prompt, progress):
+        style = rng.choice([None, math.nan, math.inf]) if rng.random() < 0.1 else rng.choice([0, 0.5, 1, 2])
+        return prose(rng), {"accuracy": rng.choice([0, 0, 1, None]), "style": style, "level": prompt / 7}
+
+    weights = {"accuracy": 1.0, "style": 0.75, "level": 3.0}
+    result, groups = explain(grpo(tmp_path, draw, 30, weights=weights, seed=seed)), defaultdict(list)
+    columns = ["group", "reward", "advantage", "correct", *(f"rewards/{name}" for name in weights)]
+    for row in rows_of(tmp_path, ", ".join(f'"{name}"' for name in columns), "isfinite(reward)"):
+        groups[row[0]].append(dict(zip(columns, row, strict=True)))
+    signal = dict.fromkeys(weights, 0.0)
+    for group in groups.values():
+        for name, weight in weights.items():
+            scored = [(row[f"rewards/{name}"], row["advantage"]) for row in group if row[f"rewards/{name}"] is not None]
+            signal[name] += sum(
+                weight * (value - fmean(v for v, _ in scored)) * advantage for value, advantage in scored
+            )
+    expected = {name: value / sum(signal.values()) for name, value in signal.items()}
+    assert {reward["name"]: reward["share"] for reward in result["rewards"]} == pytest.approx(expected)
+    assert [reward["name"] for reward in result["rewards"]] == sorted(expected, key=expected.get, reverse=True)
+    pairs = [
+        wrong["reward"] > right["reward"]
+        for group in groups.values()
+        for right, wrong in permutations(group, 2)
+        if (right["correct"], wrong["correct"]) == (True, False)
+    ]
+    assert result["wrong_over_right"] == {"share": pytest.approx(fmean(pairs)), "pairs": len(pairs)}
+    left_out = 240 - sum(map(len, groups.values()))
+    assert "never varies" in screen(result) and f"Left out: {left_out} completions" in screen(result)
+    json.dumps(result, allow_nan=False)
+
+
+@pytest.mark.parametrize(("reward", "said"), [(math.nan, "No completion has a finite"), (1.0, "Too little data")])
+def test_rewards_that_say_nothing(reward, said, tmp_path):
+    result = explain(grpo(tmp_path, lambda rng, *_: (prose(rng), {"accuracy": reward}), 20))
+    assert said in screen(result) and json.dumps(result, allow_nan=False)
+
+
+def test_empty_completions_and_groups_of_one(tmp_path):
+    empty = explain(grpo(tmp_path / "empty", lambda rng, *_: ("", {"accuracy": rng.random() < 0.5}), 20))
+    assert "Nothing to report" in screen(empty)
+    assert "Too little data" in screen(explain(grpo(tmp_path / "one", with_phrase("so"), 40, size=1)))
+
+
+def test_a_large_run_is_sampled_by_whole_groups_and_says_so(tmp_path, monkeypatch):
+    whole = explain(grpo(tmp_path, with_phrase("surely"), 300, split="eval"))
+    monkeypatch.setattr(loading, "MOST_ROWS", 800)
+    result = explain(tmp_path)
+    count = result["searched"]["examples"]
+    assert named(result)[0] == "surely" and result["rewards"] == whole["rewards"]
+    assert 600 < count < 1000 and count % 8 == 0 and f"{count} of 2,400 completions: a random sample" in screen(result)
+
+
+def preferences(rng, count=200):
+    for number in range(count):
+        chosen = inserted(rng, prose(rng, 20, 45), "happy to help", 0.4)
+        rejected = inserted(rng, prose(rng, 10, 35), "as a model", 0.4)
+        yield f"question {number}", chosen, rejected, 1 + (len(chosen.split()) - len(rejected.split())) / 100
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_pairs(as_chat, tmp_path):
+    pairs = list(preferences(random.Random(0)))
+    prompt, chosen, rejected, _ = pairs[0]
+    odd = [
+        ("same", "a b", "a b", 0.0),
+        (prompt, rejected, chosen, 0.5),
+        ("empty", "", "a", 0.1),
+        ("flip", "a", "b", -3.0),
+    ]
+
+    def turn(text):
+        return [{"role": "assistant", "content": text}] if as_chat else text
+
+    result = explain(dpo(tmp_path, [(p, turn(c), turn(r), m) for p, c, r, m in pairs + odd], epochs=2))
+    assert sorted(named(result)) == ["happy to help", "length (longer)"]
+    [disliked] = result["pairs"]["rejected_patterns"]
+    assert disliked["pattern"] == "as a model"
+    assert len(opened(tmp_path, disliked, "rejected")) == 2 * sum("as a model" in r for _, _, r, _ in pairs + odd)
+    longer = fmean(len(c.split()) > len(r.split()) for _, c, r, _ in pairs + odd)
+    assert result["pairs"]["length"]["chosen_longer"] == pytest.approx(longer)
+    assert result["pairs"]["length"]["margin_correlation"] > 0.3 and result["pairs"]["distinct"] == 204
+    suspects = [pair["prompt"] for pair in result["pairs"]["suspects"]]
+    assert sorted(suspects) == sorted(["same", prompt, prompt, "empty", "flip"]) and suspects[-1] == "flip"
+    assert all(heading in screen(result) for heading in ("What separates", "Length bias", "Suspect pairs"))
+
+
+def test_pairs_without_text(tmp_path):
+    result = explain(dpo(tmp_path, [*preferences(random.Random(1)), ("flip", "a", "b", -1.0)], epochs=2, text=False))
+    assert named(result) == ["length (longer)"] and result["pairs"]["distinct"] == 201
+    assert [pair["margin"] for pair in result["pairs"]["suspects"]] == [-1.0] and "margin -1.000" in screen(result)
+
+
+def logs(count, metrics, **fields):
+    return [Entry(step=step, split="train", time=step, metrics=metrics(step), **fields) for step in range(1, count + 1)]
+
+
+def test_trends_gaps_and_alerts(tmp_path):
+    rng = random.Random(0)
+    entries = logs(40, lambda step: {"reward": step / 10, "entropy": rng.gauss(1, 0.1), "kl": 1 / step})
+    alert = {"name": "nonfinite", "message": "At step 60, every reward was NaN."}
+    gap = {"metrics": {"reward": 0.0}, "counts": {"reward": 0}, "exactness": {"reward": "trainer"}}
+    write_run(
+        tmp_path, {"method": "grpo"}, [*entries, Entry(step=60, split="train", time=60, alerts=[alert], **gap)], []
+    )
+    result = explain(tmp_path)
+    reward, entropy, kl = result["numbers"]
+    assert (reward["early"], reward["late"]) == pytest.approx((0.25, 3.85))
+    assert [one["trend"] for one in (reward, entropy, kl)] == ["rising", "flat", "falling"]
+    assert all(text in screen(result) for text in ("step 60", alert["message"], "no value after step 40"))
+
+
+@pytest.mark.parametrize(
+    ("slow", "advice"),
+    [
+        ({"time/data": 5}, "dataloader_num_workers"),
+        ({"time/generate": 5}, "vLLM"),
+        ({"time/reward": 5, "time/rewards/judge": 4.9}, "function judge"),
+        ({"time/optimizer": 5}, "optimizer"),
+        ({"time/tools": 5}, "tools"),
+        ({"time/other": 5}, "callbacks"),
+        ({"time/backward": 5, "time/wait": 4, "time/slowest_rank": 3}, "rank 3"),
+        ({"waste/token_share": 0.7}, "70% of generated tokens"),
+        ({"time/evaluate": 4}, "eval_steps"),
+    ],
+)
+def test_the_advice_follows_the_time(slow, advice, tmp_path):
+    parts = ("data", "generate", "tools", "reward", "forward", "backward", "optimizer", "other")
+    times = {f"time/{part}": 0.1 for part in parts} | {"time/rewards/accuracy": 0.1, "waste/token_share": 0.1} | slow
+    times["time/step"] = sum(times[f"time/{part}"] for part in parts)
+    write_run(tmp_path, {}, logs(5, lambda step: times | ({"time/step": 99} if step == 1 else {})), [])
+    result = explain(tmp_path)
+    assert result["time"]["step"] == pytest.approx(times["time/step"]) == sum(result["time"]["parts"].values())
+    assert advice in result["time"]["advice"] and advice in " ".join(screen(result).split())
+
+
+@pytest.mark.parametrize(("method", "cells"), [("sft", {"loss": 1.0}), ("kto", {"label": True, "reward": 0.5})])
+def test_runs_without_groups(method, cells, tmp_path):
+    example = Example(step=1, split="train", prompt_id="a", cells=cells | {"completion": Content("b"), "length": 1})
+    write_run(tmp_path, {"method": method}, logs(6, lambda step: {"loss": 1 / step}), [example])
+    assert all(text in screen(explain(tmp_path)) for text in (method.upper(), "falling", "has neither"))
+
+
+def test_a_run_of_the_first_release_and_one_with_no_log(tmp_path):
+    assert "earlier release" in screen(explain(Path(__file__).parents[1] / "formats/1"))
+    write_run(tmp_path, {"method": "grpo"}, [], [])
+    assert "no log yet" in screen(explain(tmp_path))
+
+
+def test_the_command(tmp_path, capsys):
+    def write(rng):
+        return inserted(rng, inserted(rng, prose(rng), "\x1b]0;owned\x07", 0.2), rng.choice(WORDS), 1)
+
+    grpo(tmp_path / "run[1]", paying(lambda text: "owned" in text, write))
+    assert main(["explain", str(tmp_path / "run[1]")]) == 0
+    printed = capsys.readouterr().out
+    assert "owned" in printed and printed.replace("\n", "").isprintable() and max(map(len, printed.split("\n"))) <= 120
+    assert main(["explain", str(tmp_path)]) == 1 and "no metricsbus record" in capsys.readouterr().err
+    program = "import sys; from metricsbus.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    output = subprocess.check_output([sys.executable, "-c", program, "explain", tmp_path / "run[1]", "--json"])
+    assert json.loads(output) == explain(tmp_path / "run[1]")
