@@ -30,7 +30,7 @@ def _demo(options: argparse.Namespace) -> None:
     if options.data is not None and options.method is None:
         raise ValueError("say which method the data is for: metricsbus demo dpo --data FILE, or grpo.")
     from metricsbus.demo.launch import run
-    from metricsbus.report.html import write_report
+    from metricsbus.viewer.report import write_report
 
     given = {name: getattr(options, name) for name in ("model", "data", "output_dir", "ranks", "steps", "seed")}
     runs = run([options.method] if options.method else ["dpo", "grpo"], **given)

@@ -15,6 +15,6 @@ def add_parser(commands: Any) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from metricsbus.report.html import write_report
+    from metricsbus.viewer.report import write_report
 
     print(write_report(options.runs, options.output))

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from metricsbus.report.html import write_report
-from tests.report.runs import exact, record
+from metricsbus.viewer.report import write_report
 from tests.support.readback import chromium
+from tests.viewer.runs import exact, record
 
 STEPS, KEYS, ROWS, TOKENS = 10_000, 40, 32, 256
 

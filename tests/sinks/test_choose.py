@@ -37,6 +37,6 @@ def test_a_missing_back_end_fails_with_its_install_command(package, tmp_path):
 
 
 def test_importing_loads_no_back_end():
-    modules = "metricsbus.sinks.choose, metricsbus.sinks.console, metricsbus.sinks.dashboard, metricsbus.report.html"
+    modules = "metricsbus.sinks.choose, metricsbus.sinks.console, metricsbus.sinks.dashboard, metricsbus.viewer.html"
     code = f"import sys, {modules}; print(*sorted({{'trl', 'wandb', 'tensorboard', 'plotly'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

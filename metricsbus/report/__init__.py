@@ -1,1 +1,0 @@
-"""Reads a run's record back: into pandas, or into one HTML file."""

@@ -1,0 +1,1 @@
+"""One page for reading runs, served live or written as a file."""

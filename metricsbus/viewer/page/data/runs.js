@@ -1,0 +1,52 @@
+// The runs on the page, kept up to date while they train.
+
+import { here } from "base/route";
+import { ask, isLive } from "data/source";
+
+const POLL_MILLISECONDS = 2000;
+
+/** Each has its index, name, charts, alerts and notes; see RunData.summary in viewer/run_data.py. */
+export const runs = [];
+
+export const hiddenRuns = () => here().params.hide?.split(",").map(Number) ?? [];
+export const shownRuns = () => runs.filter((run) => !hiddenRuns().includes(run.index));
+export const withName = (run, text) => (runs.length > 1 ? `${run.name} · ${text}` : text);
+
+/** The run that the URL names, or else the first shown one that suits the view. */
+export function chosenRun(param, suits = () => true) {
+  if (param != null && !runs[param]) throw new Error(`This page has no run number ${param}.`);
+  return runs[param] ?? shownRuns().find(suits) ?? runs.find(suits) ?? runs[0];
+}
+
+/** Reads the runs that have changed, and says whether any has. */
+export async function readRuns() {
+  const stamps = await ask("runs");
+  const due = stamps.flatMap((stamp, index) => (runs[index]?.stamp === stamp ? [] : [index]));
+  const summaries = await Promise.all(due.map((run) => ask("summary", { run })));
+  due.forEach((index, i) => (runs[index] = Object.assign(runs[index] ?? {}, summaries[i], { index, stamp: stamps[index] })));
+  return due.length > 0;
+}
+
+const updates = new WeakMap();
+
+/** Calls `update` whenever a run has grown or a setting has changed, for as long as `node` is on the page. */
+export function follow(node, update) {
+  updates.set(node, update);
+  node.dataset.follows = "";
+  return node;
+}
+
+export const updateAll = () => Promise.all([...document.querySelectorAll("[data-follows]")].map((node) => updates.get(node)()));
+
+export async function watchRuns(onState) {
+  while (isLive) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+    if (document.hidden) continue;
+    try {
+      if (await readRuns()) await updateAll();
+      onState(null);
+    } catch (error) {
+      onState(error);
+    }
+  }
+}

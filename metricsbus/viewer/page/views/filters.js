@@ -1,0 +1,65 @@
+// The controls that narrow a table of examples, and a chip for each filter in force.
+
+import { menu, named } from "base/controls";
+import { h, unique } from "base/dom";
+import { number, stepsText } from "base/format";
+import { changed, go, link, numberOf } from "base/route";
+import { searchedColumns } from "data/examples";
+import { runs } from "data/runs";
+
+const TESTS = ["=", "≠", "<", "≤", ">", "≥", "contains", "is missing", "is not finite"];
+const takesValue = (test) => test !== "is missing" && test !== "is not finite";
+const narrowed = (params) => changed({ ...params, offset: null });
+const filtersOf = (params) => JSON.parse(params.where ?? "[]");
+const withFilters = (filters) => narrowed({ where: filters.length ? filters : null });
+
+/** `kept` are the parameters that still make sense in another run. */
+export function runMenu(run, view, kept = {}) {
+  return runs.length > 1 && menu("Run", runs.map((each) => [each.index, each.name]), run.index, (index) => go(link(view, { ...kept, run: index })));
+}
+
+export function filterTools(table, params) {
+  const search = h("input", { "type": "search", "placeholder": "Search all steps and splits", "aria-label": "Search", "value": params.q });
+  // A new search covers the whole run. Its steps and split can be narrowed afterwards.
+  const onsubmit = (event) => {
+    event.preventDefault();
+    go(narrowed(search.value ? { q: search.value, split: null, from: null, to: null, sort: null, order: null, where: filtersOf(params).some(([name]) => name === "evaluation") ? null : params.where } : { q: null }));
+  };
+  const choose = (name) => (value) => go(narrowed({ [name]: value }));
+  const tables = [["examples", "every example"], ["samples", "sampled rows"]];
+  return h("div.tools", {},
+    h("form.search", { onsubmit }, search, h("button", {}, "Search")),
+    menu("In", [["", "any text"], ...named(searchedColumns(table))], params.in ?? "", choose("in")),
+    runMenu(table.run, "examples", { ...params, offset: null, finding: null }),
+    menu("Split", [["", "all"], ...named(unique([...table.splits, params.split].filter(Boolean)))], params.split ?? "", choose("split")),
+    table.run.tables.length > 1 && menu("Rows", tables, table.base.table, (name) => go(narrowed({ table: name, finding: null }))));
+}
+
+function newFilter(table, params) {
+  const select = (label, values) => h("select", { "aria-label": label }, values.map((value) => h("option", {}, value)));
+  const names = table.columns.map(({ name }) => name);
+  const [column, test] = [select("Column", names), select("Test", TESTS)];
+  const value = h("input", { "aria-label": "Value", "placeholder": "value", "size": 10, "required": true });
+  test.onchange = () => (value.disabled = !takesValue(test.value));
+  const onsubmit = (event) => {
+    event.preventDefault();
+    go(withFilters([...filtersOf(params), [names[column.selectedIndex], test.value, value.disabled ? null : value.value]]));
+  };
+  return h("details.new-filter", {}, h("summary.chip", {}, "+ Filter"), h("form", { onsubmit }, column, test, value, h("button", {}, "Add")));
+}
+
+function filterText([name, test, value]) {
+  if (Array.isArray(value)) return `${name} is none of ${value.length} others`;
+  return [name, test, typeof value === "number" ? number(value) : value].filter((part) => part != null).join(" ");
+}
+
+export function filterChips(table, params, finding) {
+  const chip = (text, href) => h("a.chip.on", { href, title: "Remove this filter" }, text);
+  const filters = filtersOf(params);
+  return h("div.chips", {},
+    (params.from ?? params.to) != null && chip(stepsText(numberOf(params.from), numberOf(params.to)), narrowed({ from: null, to: null })),
+    params.q != null && chip(`“${params.q}”`, narrowed({ q: null })),
+    params.finding != null && chip(finding?.title ?? "an earlier finding", narrowed({ finding: null })),
+    filters.map((filter, index) => chip(filterText(filter), withFilters(filters.toSpliced(index, 1)))),
+    newFilter(table, params));
+}

@@ -1,0 +1,47 @@
+// What to look at first: alerts, the few curves that matter, what the run is learning, and where its time goes.
+
+import { empty } from "base/controls";
+import { cached, fill, h, unique } from "base/dom";
+import { counted, number } from "base/format";
+import { link } from "base/route";
+import { curveCard } from "charts/curves";
+import { alertLink } from "data/examples";
+import { follow, runs, shownRuns, withName } from "data/runs";
+import { findingsCard } from "views/findings";
+import { timeCard } from "views/time";
+
+const MOST_CURVES = 6;
+export const HEADLINES = [
+  "reward", "rewards/accuracies", "pass_at_1", "rewards/margins", "accuracy", "loss", "completions/mean_length", "kl",
+  "entropy", "frac_reward_zero_std", "rewards/chosen", "rewards/rejected", "mean_token_accuracy", "grad_norm",
+];
+
+export const shownKeys = () => unique(shownRuns().flatMap((run) => run.charts.map((chart) => chart.key)));
+
+function headlines() {
+  const keys = shownKeys();
+  // GRPO's loss is near 0 whatever the model learns.
+  const isAllGrpo = shownRuns().every((run) => run.charts.some((chart) => chart.key === "frac_reward_zero_std"));
+  const known = HEADLINES.filter((key) => keys.includes(key) && !(isAllGrpo && key === "loss"));
+  return (known.length >= 3 ? known : unique([...known, ...keys])).slice(0, MOST_CURVES);
+}
+
+const alertsOf = (run) => run.alerts.map((alert) => (
+  h("a.alert", { href: alertLink(run, alert) }, h("b", {}, withName(run, alert.name)), h("span", {}, alert.message), h("small", {}, `step ${number(alert.step)} →`))
+));
+
+export function overview() {
+  const cards = new Map();
+  const [alerts, remarks, curves, more, insights] = [h("div.alerts"), h("div"), h("div.grid"), h("p.more"), h("div.insights")];
+  function update() {
+    const keys = headlines();
+    fill(alerts, shownRuns().map(alertsOf));
+    fill(remarks, shownRuns().map((run) => run.notes.length > 0 && h("p.note", {}, runs.length > 1 && `${run.name}: `, run.notes.join(" "))));
+    fill(curves, keys.map((key) => cached(cards, key, () => curveCard(key))));
+    if (!keys.length) fill(curves, empty(shownRuns().length ? "No metrics have been logged yet." : "Tick a run to see it."));
+    fill(more, shownKeys().length > keys.length && h("a", { href: link("curves") }, `${counted(shownKeys().length - keys.length, "more curve")} →`));
+  }
+  update();
+  fill(insights, shownRuns().map((run) => [findingsCard(run), timeCard(run)]));
+  return follow(h("div", {}, alerts, remarks, h("div.overview", {}, h("div", {}, curves, more), insights)), update);
+}

@@ -1,0 +1,120 @@
+"""What the page may ask of a table of examples, and the SQL for it. page/data/select.js does the same in a report.
+
+The page sends no SQL. It names columns, which are looked up, and gives values, which are bound as parameters.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from metricsbus.store.structure import storable
+from metricsbus.store.view import quoted
+
+MAX_ROWS = 1_000
+#: Text sorts by its start, so that sorting a million completions does not hold them all in memory.
+_SORTED_CHARACTERS = 200
+_COMPARISONS = {"<": "<", "≤": "<=", ">": ">", "≥": ">="}
+
+Test = Literal["=", "≠", "<", "≤", ">", "≥", "contains", "is none of", "is missing", "is not finite"]
+Value = str | float | list[str] | None
+Step = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
+
+
+class Query(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    run: int
+    table: Literal["examples", "samples"]
+    id: str | None = None
+    splits: list[str] | None = None
+    first_step: Step | None = None
+    last_step: Step | None = None
+    where: list[tuple[str, Test, Value]] = []
+    #: The id of a finding of ``explain``.
+    finding: str | None = None
+    search: str | None = None
+    #: The columns that ``search`` looks in.
+    within: list[str] = []
+    sort: str = "step"
+    descending: bool = False
+    offset: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 0
+    limit: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)] = 50
+    #: Whether rows come with their messages, images and token views.
+    whole: bool = False
+
+
+class Sql:
+    """Writes the parts of one statement, and gathers its parameters in ``values``. ``kinds`` is by column."""
+
+    def __init__(self, kinds: Mapping[str, str]) -> None:
+        self._kinds = kinds
+        self.values: dict[str, Any] = {}
+
+    def bind(self, value: Any) -> str:
+        name = f"v{len(self.values)}"
+        self.values[name] = storable(value) if isinstance(value, str) else value
+        return f"${name}"
+
+    def _cell(self, name: str) -> str:
+        return quoted(name) if name in self._kinds else "NULL"
+
+    def text(self, name: str) -> str:
+        return f"{self._cell(name)}::VARCHAR"
+
+    def number(self, name: str) -> str:
+        """NULL where the cell is no number. DuckDB would take a NaN for the largest number."""
+        return f"nullif(try_cast({self._cell(name)} AS DOUBLE), 'NaN')"
+
+    def finite(self, name: str) -> str:
+        return f"CASE WHEN isfinite({self.number(name)}) THEN {self.number(name)} END"
+
+    def one_of(self, column: str, values: Sequence[str | int]) -> str:
+        return f"{column} IN ({', '.join(map(self.bind, values))})" if values else "false"
+
+    def contains(self, name: str, text: str) -> str:
+        # A literal pattern that ignores case is twice as fast as lowering each text.
+        return (
+            f"regexp_matches({self.text(name)}, {self.bind(text)}, 'il')"
+            if self._kinds.get(name) == "text"
+            else "false"
+        )
+
+    def filters(self, query: Query) -> list[str]:
+        """The conditions of a query, but for its search and its finding."""
+        conditions = [self._test(*test) for test in query.where]
+        for comparison, value in (
+            ("example_id =", query.id),
+            ("step >=", query.first_step),
+            ("step <=", query.last_step),
+        ):
+            if value is not None:
+                conditions.append(f"{comparison} {self.bind(value)}")
+        return conditions if query.splits is None else [*conditions, self.one_of("split", query.splits)]
+
+    def _test(self, name: str, test: Test, value: Value) -> str:
+        if test == "is missing":
+            return f"{self._cell(name)} IS NULL"
+        if test == "is not finite":
+            return f"NOT isfinite({self._cell(name)})" if self._kinds.get(name) == "float" else "false"
+        if isinstance(value, list) != (test == "is none of") or value is None:
+            raise ValueError(f"the filter {name} {test} cannot take the value {value!r}.")
+        if isinstance(value, list):
+            return f"{self._cell(name)} IS NOT NULL AND NOT {self.one_of(self.text(name), value)}"
+        if test == "contains":
+            return self.contains(name, str(value))
+        if test in _COMPARISONS:
+            return f"{self.number(name)} {_COMPARISONS[test]} nullif(try_cast({self.bind(value)} AS DOUBLE), 'NaN')"
+        if self._kinds.get(name) in ("int", "float"):
+            equal = f"coalesce({self.number(name)} = try_cast({self.bind(value)} AS DOUBLE), false)"
+        else:
+            equal = f"{self.text(name)} = {self.bind(str(value))}"
+        return equal if test == "=" else f"{self._cell(name)} IS NOT NULL AND NOT {equal}"
+
+    def order(self, query: Query) -> str:
+        """Numbers come before text, and empty cells last in either direction."""
+        cell, direction = self._cell(query.sort), "DESC" if query.descending else "ASC"
+        keys = [cell] if query.sort in self._kinds else []
+        if self._kinds.get(query.sort) == "text":
+            start = f"left({cell}, {_SORTED_CHARACTERS})"
+            number = f"try_cast({start} AS DOUBLE)"
+            keys = [f"CASE WHEN {cell} IS NOT NULL THEN {number} IS NULL END", number, f"lower({start})"]
+        return ", ".join([*(f"{key} {direction} NULLS LAST" for key in keys), "step", "example_id"])

@@ -1,0 +1,139 @@
+"""Writes the report: the viewer's page with its answers inside, as one HTML file that needs nothing else."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from metricsbus.store import folder as names
+from metricsbus.store.run import Run
+from metricsbus.viewer import html
+from metricsbus.viewer.comparison import comparison
+from metricsbus.viewer.findings import findings_of
+from metricsbus.viewer.packs import pack, pack_table
+from metricsbus.viewer.prompts import PAGE
+from metricsbus.viewer.run_data import RunData, open_runs
+
+#: The pages of prompts that are held for each split, besides the first page of each status.
+MAX_PROMPT_PAGES = 50
+#: With more runs than this, each is compared with the first only.
+_ALL_PAIRS = 4
+
+
+class Contents:
+    """What page/data/file.js reads. Each part is a script element that holds packed JSON."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+        self._answers: list[tuple[str, dict[str, Any], str]] = []
+        self._packs: list[dict[str, Any]] = []
+
+    def _store(self, packed: str) -> str:
+        self._parts.append(packed)
+        return f"part{len(self._parts) - 1}"
+
+    def answer(self, question: str, value: Any, /, **details: Any) -> None:
+        self._answers.append((question, details, self._store(pack(value))))
+
+    def add_rows(self, rows: str, tokens: str | None, **place: Any) -> None:
+        self._packs.append(place | {"rows": self._store(rows), "tokens": tokens and self._store(tokens)})
+
+    def markup(self) -> str:
+        parts = {f"part{number}": text for number, text in enumerate(self._parts)}
+        parts["contents"] = pack({"answers": self._answers, "packs": self._packs})
+        return "\n".join(f'<script type="text/plain" id="{name}">{text}</script>' for name, text in parts.items())
+
+
+def write_report(runs: Sequence[str | os.PathLike[str]], output: Path) -> Path:
+    """Overlay the runs, each an ``output_dir`` or its ``metricsbus`` folder, in the file ``output``."""
+    opened, output = open_runs(runs), Path(output)
+    if output.is_dir():
+        raise IsADirectoryError(f"{output} is a folder; give the name of a file, such as {output / 'report.html'}.")
+    kept = (names.METRICS, names.SAMPLES, names.MANIFEST)
+    if output.resolve() in {run.folder / name for run in opened for name in kept}:
+        raise ValueError(f"{output} is the run's record; write the report to another file.")
+    html.plotly_source()  # fails now, not after the work, if Plotly is missing
+
+    contents, compared = Contents(), []
+    contents.answer("runs", [""] * len(opened))
+    for index, run in enumerate(opened):
+        summary = run.summary()
+        _add_charts(contents, index, run, summary)
+        findings = findings_of(run.folder)
+        contents.answer("findings", findings, run=index)
+        summary["tables"] = _tables_to_hold(run, summary["tables"])
+        for name in summary["tables"]:
+            patterns = findings["patterns"] if name == "examples" else []
+            summary["notes"] += _add_table(
+                contents, index, run, name, patterns, 1 / len(opened) / len(summary["tables"])
+            )
+        if "examples" in summary["tables"]:
+            summary["notes"] += _add_prompts(contents, index, run)
+            compared.append(index)
+        contents.answer("summary", summary, run=index)
+    for a, b in _pairs(compared):
+        contents.answer("comparison", comparison(opened[a], opened[b]), run=a, other=b)
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(html.page(data=contents.markup()), encoding="utf-8")
+    return output
+
+
+def _add_charts(contents: Contents, index: int, run: RunData, summary: dict[str, Any]) -> None:
+    for chart in summary["charts"]:
+        contents.answer("curves", run.curves(chart["key"]), run=index, key=chart["key"])
+    for chart in summary["slices"]:
+        key, column = chart["key"], chart["column"]
+        contents.answer("curves", run.curves(key, column), run=index, key=key, column=column)
+    for histogram in summary["histograms"]:
+        contents.answer("histograms", run.histograms(**histogram), run=index, **histogram)
+
+
+def _tables_to_hold(run: RunData, tables: list[str]) -> list[str]:
+    """Sampled rows repeat the examples, unless those lack their text or the run's first steps."""
+    if len(tables) < 2:
+        return tables
+    has_text = bool(run.table("examples").structures)
+    return ["examples"] if has_text and not Run(run.folder).gaps() else tables
+
+
+def _add_table(contents: Contents, index: int, run: RunData, name: str, patterns: Any, share: float) -> list[str]:
+    packs, notes = pack_table(run, name, patterns, share)
+    for one in packs:
+        contents.add_rows(one.rows, one.tokens, run=index, table=name, split=one.split, step=one.step)
+    held = {(one.split, one.step): one.count for one in packs}
+    table = run.table(name).describe()
+    steps = [row | {"held": held.get((row["split"], row["step"]), 0)} for row in table["steps"]]
+    contents.answer("table", table | {"steps": steps}, run=index, table=name)
+    rows, total = sum(held.values()), sum(row["count"] for row in steps)
+    if rows == total and not notes:
+        return []
+    noun = "sampled rows" if name == "samples" else name
+    return [
+        f"This file holds {rows:,} of {total:,} {noun}, from {len(held):,} of {len(steps):,} steps: those of alerts, "
+        "and others evenly spaced.",
+        *notes,
+    ]
+
+
+def _add_prompts(contents: Contents, index: int, run: RunData) -> list[str]:
+    notes = []
+    for split in run.table("examples").describe()["splits"]:
+        overview = run.prompts().overview(split)
+        contents.answer("prompt_map", overview, run=index, split=split)
+        pages = range(0, overview["total"], PAGE)
+        firsts = {status["start"] // PAGE * PAGE for status in overview["statuses"]}
+        held = firsts.union(pages[:: math.ceil(len(pages) / MAX_PROMPT_PAGES) or 1], [0])
+        for offset in held:
+            contents.answer("prompts", run.prompts().page(split, offset), run=index, split=split, offset=offset)
+        if len(held) < len(pages):
+            notes.append(f"It lists {len(held):,} of the {len(pages):,} pages of {split} prompts.")
+    return notes
+
+
+def _pairs(runs: list[int]) -> Iterable[tuple[int, int]]:
+    """Each run's start with its end, and the runs with each other."""
+    others = combinations(runs, 2) if len(runs) <= _ALL_PAIRS else [(runs[0], other) for other in runs[1:]]
+    return [*((run, run) for run in runs), *others]

@@ -1,0 +1,144 @@
+"""The answers to the page's questions about one run, from its files as they are now."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from metricsbus.store import folder as names
+from metricsbus.store.run import Run, find_record, open_run
+from metricsbus.viewer.cache import Cache
+from metricsbus.viewer.curves import Curves
+from metricsbus.viewer.logs import Logs
+from metricsbus.viewer.prompts import PromptMaps
+from metricsbus.viewer.query import Query
+from metricsbus.viewer.samples import sampled_table, tokens_of_example, tokens_of_sample
+from metricsbus.viewer.table import Finding, Row, Table, examples_table
+
+Value = TypeVar("Value")
+
+
+class Record(NamedTuple):
+    curves: Curves
+    logs: Logs
+    #: See ``Curves.window_ends``.
+    window_ends: list[int]
+    #: Where a step's time goes.
+    time: dict[str, Any] | None
+
+
+class RunData:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self._cache = Cache(size=4)
+
+    def version(self, parts: Iterable[str] = (names.METRICS, names.SAMPLES, names.EXAMPLES)) -> Hashable:
+        """Changes when those files or folders do."""
+        return tuple(_state(self.folder / name) for name in (names.MANIFEST, *parts))
+
+    def _current(self, name: str, source: str, make: Callable[[Run], Value]) -> Value:
+        return self._cache.get(name, lambda: make(open_run(self.folder)), self.version([source]))
+
+    def record(self) -> Record:
+        return self._current("record", names.METRICS, _read_record)
+
+    def table(self, name: str) -> Table:
+        if name == "samples":
+            return self._current(name, names.SAMPLES, sampled_table)
+        return self._current("examples", names.EXAMPLES, examples_table)
+
+    def prompts(self) -> PromptMaps:
+        return self._current("prompts", names.EXAMPLES, PromptMaps)
+
+    def summary(self) -> dict[str, Any]:
+        run, record = Run(self.folder), self.record()
+        samples = self.folder / names.SAMPLES
+        has_samples = samples.is_file() and samples.stat().st_size > 0
+        charts = [
+            {"key": key, "column": column, "splits": splits} for (key, column), splits in record.curves.charts().items()
+        ]
+        return {
+            "name": self.name,
+            "method": run.config.get("method"),
+            "lastStep": max((step for _, step in record.logs.places.values()), default=0),
+            "charts": [chart for chart in charts if not chart["column"]],
+            "slices": [chart for chart in charts if chart["column"]],
+            "sliceBy": run.config.get("slice_by"),
+            "histograms": [{"key": key, "split": split} for key, split in record.logs.histograms],
+            "alerts": record.logs.alerts,
+            "windowEnds": record.window_ends,
+            "time": record.time,
+            "tables": ["examples"] * run.has_examples + ["samples"] * has_samples,
+            "notes": run.gaps(),
+        }
+
+    def curves(self, key: str, column: str = "") -> list[dict[str, Any]]:
+        curves, logs, *_ = self.record()
+        return curves.lines(key, column, {alert["logged"] for alert in logs.alerts}, logs.evaluations)
+
+    def histograms(self, key: str, split: str) -> dict[str, Any]:
+        if (found := self.record().logs.histograms.get((key, split))) is None:
+            raise ValueError(f"{self.name} has no histogram {key} in {split}.")
+        return found.answer()
+
+    def examples(self, query: Query, finding: Finding | None = None) -> dict[str, Any]:
+        total, rows = self.table(query.table).page(query, finding)
+        if query.whole:
+            rows = [row | {"tokens": views} for row, views in zip(rows, self.tokens(query.table, rows), strict=True)]
+        return {"total": total, "rows": rows}
+
+    def tokens(self, table: str, rows: Sequence[Row]) -> list[Any]:
+        """The token views of each row, or None. Only rows that were sampled for a log have any."""
+        _, logs, window_ends, _ = self.record()
+
+        def logs_of(split: str, step: int) -> set[str]:
+            later = window_ends[bisect_left(window_ends, step) :] if split == "train" else []
+            return logs.between(split, step, later[0] if later else step)
+
+        places = [(row["cells"]["split"], row["cells"]["step"]) for row in rows]
+        candidates = {place: logs_of(*place) for place in set(places)}
+        wanted = set().union(*candidates.values())
+        sampled = {found.log: found for found in Run(self.folder).samples(wanted)} if wanted else {}
+        tables = {place: [sampled[log] for log in ids if log in sampled] for place, ids in candidates.items()}
+        find = tokens_of_sample if table == "samples" else tokens_of_example
+        return [find(row, tables[place]) for row, place in zip(rows, places, strict=True)]
+
+
+def _read_record(run: Run) -> Record:
+    from metricsbus.analysis.explain.timing import step_time
+
+    points = run.points()
+    curves = Curves(points)
+    return Record(curves, Logs(run), curves.window_ends(), step_time(points, run.config))
+
+
+def _state(path: Path) -> Hashable:
+    try:
+        if path.is_dir():
+            return tuple(sorted(map(_state, path.iterdir()), key=repr))
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def open_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunData]:
+    """Each is an ``output_dir`` or its ``metricsbus`` folder. A run that is given twice counts once."""
+    if isinstance(paths, str | os.PathLike):
+        raise TypeError(f"runs is a list of folders; try [{str(paths)!r}].")
+    if not paths:
+        raise ValueError("give at least one run.")
+    folders = list(dict.fromkeys(find_record(path).resolve() for path in paths))
+    return [RunData(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """The shortest ends of the paths that tell the runs apart: a report gets passed on, and paths are private."""
+    paths = [(folder.parent if folder.name == names.FOLDER else folder).parts for folder in folders]
+    found = []
+    for path in paths:
+        others = [other for other in paths if other is not path]
+        depth = next((n for n in range(1, len(path)) if all(other[-n:] != path[-n:] for other in others)), len(path))
+        found.append("/".join(path[-depth:]))
+    return found

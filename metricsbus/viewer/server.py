@@ -1,0 +1,163 @@
+"""Serves the page over whole runs, to this machine only and to whoever has the token. It only reads."""
+
+import errno
+import getpass
+import hashlib
+import json
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import duckdb
+import msgspec
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from metricsbus.viewer import html
+from metricsbus.viewer.comparison import FLIPPED, comparison
+from metricsbus.viewer.findings import BackgroundFindings
+from metricsbus.viewer.query import MAX_ROWS, Query, Step
+from metricsbus.viewer.run_data import RunData, open_runs
+from metricsbus.viewer.table import Finding
+
+HOST, DEFAULT_PORT = "127.0.0.1", 7878
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
+
+
+class Details(msgspec.Struct, forbid_unknown_fields=True):
+    """What any question may say, but for those that take a :class:`Query`."""
+
+    run: int = 0
+    key: str = ""
+    column: str = ""
+    split: str = ""
+    table: str = "examples"
+    offset: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0
+    #: For a comparison: the other run, and the two steps.
+    other: int = 0
+    step: Step | None = None
+    other_step: Step | None = None
+    limit: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)] = FLIPPED
+
+
+class Answers:
+    """A method for each of the page's questions."""
+
+    def __init__(self, runs: Sequence[RunData]) -> None:
+        self._runs = runs
+        self._findings = [BackgroundFindings(run.folder) for run in runs]
+
+    def to(self, question: str, details: str) -> Any:
+        run = self._run
+        of_query: dict[str, Callable[[Query], Any]] = {
+            "examples": lambda query: run(query.run).examples(query, self._finding(query)),
+            "tally": lambda query: run(query.run).table(query.table).tally(query, self._finding(query)),
+        }
+        of_details: dict[str, Callable[[Details], Any]] = {
+            "runs": lambda _: [hashlib.sha256(repr(each.version()).encode()).hexdigest() for each in self._runs],
+            "summary": lambda given: run(given.run).summary(),
+            "curves": lambda given: run(given.run).curves(given.key, given.column),
+            "histograms": lambda given: run(given.run).histograms(given.key, given.split),
+            "findings": self._latest_findings,
+            "table": lambda given: run(given.run).table(given.table).describe(),
+            "prompt_map": lambda given: run(given.run).prompts().overview(given.split),
+            "prompts": lambda given: run(given.run).prompts().page(given.split, given.offset),
+            "comparison": lambda given: comparison(
+                run(given.run), run(given.other), given.step, given.other_step, given.split or None, given.limit
+            ),
+        }
+        if question in of_query:
+            return of_query[question](msgspec.convert(json.loads(details), Query))
+        if question in of_details:
+            return of_details[question](msgspec.convert(json.loads(details), Details))
+        raise ValueError(f"there is no question {question!r}.")
+
+    def _run(self, index: int) -> RunData:
+        if not 0 <= index < len(self._runs):
+            raise ValueError(f"there is no run number {index}.")
+        return self._runs[index]
+
+    def _latest_findings(self, given: Details) -> dict[str, Any]:
+        version = self._run(given.run).version()
+        return self._findings[given.run].latest(version)
+
+    def _finding(self, query: Query) -> Finding | None:
+        if query.finding is None:
+            return None
+        if query.table != "examples" or query.finding not in self._findings[query.run].seen:
+            raise ValueError("explain has not made this finding here. The overview lists those that it has.")
+        return self._findings[query.run].seen[query.finding]
+
+
+def application(runs: Sequence[RunData], token: str) -> Starlette:
+    answers, plotly = Answers(runs), html.plotly_source()
+
+    def route(path: str, respond: Callable[[Request], Response]) -> Route:
+        def guarded(request: Request) -> Response:
+            # The token is in each URL and not in a cookie, which a browser would send to other users' ports too.
+            if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
+                return PlainTextResponse(
+                    "Open the address that metricsbus view printed, with its token.", 403, _HEADERS
+                )
+            return respond(request)
+
+        return Route(path, guarded)
+
+    def answer(request: Request) -> Response:
+        try:
+            found = answers.to(request.path_params["question"], request.query_params.get("details", "{}"))
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            return PlainTextResponse(str(error).encode(errors="backslashreplace"), 400, _HEADERS)
+        except (OSError, duckdb.Error) as error:
+            message = f"The run's files could not be read: {error}"
+            return PlainTextResponse(message.encode(errors="backslashreplace"), 500, _HEADERS)
+        return Response(json.dumps(found, separators=(",", ":")), headers=_HEADERS, media_type="application/json")
+
+    lasting = _HEADERS | {"Cache-Control": "private, max-age=86400"}
+    routes = [
+        route("/", lambda _: HTMLResponse(html.page(f"plotly.js?token={token}"), headers=_HEADERS)),
+        route("/plotly.js", lambda _: Response(plotly, headers=lasting, media_type="text/javascript")),
+        route("/api/{question}", answer),
+    ]
+    middleware = [
+        Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"]),
+        Middleware(GZipMiddleware, compresslevel=1),
+    ]
+    return Starlette(routes=routes, middleware=middleware)
+
+
+def serve(paths: Sequence[str | os.PathLike[str]], port: int | None = None) -> None:
+    """Runs until Ctrl-C."""
+    runs, token = open_runs(paths), secrets.token_urlsafe(24)
+    app = application(runs, token)
+    with _listen(port) as listener:
+        for run in runs:  # so that a damaged run is named here, and the first charts are ready
+            run.record()
+            run.table("examples")
+        port = listener.getsockname()[1]
+        print(f"Open http://{HOST}:{port}/?token={token}")
+        print(
+            f"From another machine, first run: ssh -L {port}:{HOST}:{port} {getpass.getuser()}@{socket.gethostname()}"
+        )
+        print("Ctrl-C stops the server.", flush=True)
+        config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run(sockets=[listener])
+
+
+def _listen(port: int | None) -> socket.socket:
+    """With no port asked for, any free one will do if the usual one is taken."""
+    try:
+        return socket.create_server((HOST, DEFAULT_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _listen(0)
+        cause = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+        raise OSError(f"port {port} {cause}. Choose another with --port, or leave it out to get a free one.") from None
