@@ -58,7 +58,7 @@ def letters(rng):
         ("<think></think>", prose, " "),
         ("\\boxed{", prose, " "),
         ("'); DROP--%_[(.*?", prose, " "),
-        ("провери ещё", prose, " "),  # noqa: RUF001
+        ("провери ещё", prose, " "),
         ("让我验证一下", chinese, ""),
         ("hahah", letters, ""),
     ],

@@ -1,6 +1,8 @@
 """Says what a run is learning. docs/explain.md has the method and the fields."""
 
 import os
+from contextlib import closing
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS
@@ -35,8 +37,7 @@ def explain(path: str | os.PathLike[str]) -> dict[str, Any]:
     }
     del points
     if run.has_examples:
-        examples = Examples(run)
-        with examples.connection:
+        with TemporaryDirectory() as scratch, closing(Examples(run, scratch)) as examples:
             result["step"] = max(result["step"] or 0, examples.last_step or 0)
             if examples.paired:
                 found, notes = _of_pairs(examples)

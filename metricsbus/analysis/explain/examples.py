@@ -16,7 +16,7 @@ from metricsbus.store.run import Run
 from metricsbus.store.view import quoted
 
 #: A larger run is sampled by whole groups, down to both of these.
-MOST_BYTES = 24_000_000
+MOST_BYTES = 20_000_000
 MOST_ROWS = 100_000
 #: Parts of words are searched in less text than this, or where this share of it is in words that occur once.
 _LITTLE_TEXT = 1_000_000
@@ -50,11 +50,14 @@ class Sample:
 
 
 class Examples:
-    """The training examples, or in a run without any, those of its largest split."""
+    """The training examples, or in a run without any, those of its largest split.
 
-    def __init__(self, run: Run) -> None:
+    A query that outgrows its memory spills into the folder ``scratch``.
+    """
+
+    def __init__(self, run: Run, scratch: str) -> None:
         self.connection, columns = run.connect_with_columns()
-        self.connection.execute("SET memory_limit = '1GB'; SET threads = 2; SET temp_directory = ''")
+        self.connection.execute("SET threads = 2; SET temp_directory = ?", [scratch])
         self.columns = {column.name: column for column in columns}
         self.paired = "margin" in self.columns and "group" not in self.columns
         self.paired |= run.config.get("method") in ("dpo", "reward")
@@ -65,6 +68,9 @@ class Examples:
         self.weights = dict.fromkeys(self._functions, 1.0) | (run.config.get("reward_weights") or {})
         largest = "SELECT split, count(*), max(step) FROM examples GROUP BY 1 ORDER BY split <> 'train', 2 DESC, 1"
         self.split, self.count, self.last_step = [*self.connection.sql(largest).fetchall(), ("train", 0, None)][0]
+
+    def close(self) -> None:
+        self.connection.close()
 
     def query(self, sql: str, *values: Any) -> pa.Table:
         """Runs SQL in which ``kept`` stands for this split's examples."""

@@ -1,6 +1,5 @@
 """Turns what the search found into findings: the size of each, its history, and examples of it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -140,8 +139,8 @@ def _examples(sample: Sample, paid: _Paid) -> Iterator[dict[str, Any]]:
     firsts = np.unique(groups.prompt[groups.of_row[rows]], return_index=True)[1]
     for row in rows[np.sort(firsts)[:_EXAMPLES]]:
         text = None if texts is None else texts[row].as_py()
-        if text is not None and isinstance(pattern, Phrase) and (match := re.search(pattern.regex(), text)):
-            start, stop = max(match.start(1) - _AROUND, 0), match.end(1) + _AROUND
+        if text is not None and isinstance(pattern, Phrase) and (matches := pattern.matches([text])):
+            start, stop = max(matches[0].start(1) - _AROUND, 0), matches[0].end(1) + _AROUND
             text = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
         elif text is not None:
             text = cut(text, _EXCERPT)

@@ -54,7 +54,7 @@ class Phrase:
 
     def spelling(self, texts: Sequence[str]) -> str:
         """The phrase as these texts most often write it."""
-        usual = Counter(match[1] for match in self._matches(texts)).most_common(1)[0][0]
+        usual = Counter(match[1] for match in self.matches(texts)).most_common(1)[0][0]
         units = iter(self.units)
         if NUMBER in self.units:
             return re.sub(WORD, lambda word: NUMBER if next(units) == NUMBER else word[0], usual)
@@ -70,7 +70,7 @@ class Phrase:
         if self.times > 1:
             return
         unit = re.compile("(?s)." if self.in_word else WORD)
-        matches = self._matches(texts)
+        matches = self.matches(texts)
         after = [found for m in matches for found in unit.findall(m.string, m.end(1), m.end(1) + 80)[:1]]
         before = [found for m in matches for found in unit.findall(m.string, max(m.start(1) - 80, 0), m.start(1))[-1:]]
         for neighbours, at_end in ((after, True), (before, False)):
@@ -86,7 +86,8 @@ class Phrase:
         if len(self.units) > 1 and self.units[-1] in _TRIMMED:
             yield replace(self, units=self.units[:-1])
 
-    def _matches(self, texts: Sequence[str]) -> list[re.Match[str]]:
+    def matches(self, texts: Sequence[str]) -> list[re.Match[str]]:
+        """The first place where each text has the phrase."""
         once = re.compile(replace(self, times=1).regex())
         return [match for text in texts if (match := once.search(text))]
 
