@@ -3,9 +3,10 @@ VENV ?= .venv
 # The release that the tests and the figures in docs/ were run on.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 WORKERS ?= 2
 
-.PHONY: demo test test-slow test-oldest test-gpu lint format benchmark
+.PHONY: demo test test-slow test-oldest test-trl test-gpu lint format benchmark
 
 demo: $(VENV)/ready
 	$(BIN)/metricsbus demo
@@ -13,8 +14,8 @@ demo: $(VENV)/ready
 test: $(VENV)/ready
 	$(BIN)/pytest -n $(WORKERS)
 
-test-slow: $(VENV)/ready
-	$(BIN)/pytest -m slow
+test-slow: $(VENV)/overlays/deepspeed/ready
+	$(BIN)/pytest -n $(WORKERS) -m slow
 
 # GPU_PYTHON may be any Python that has a CUDA build of torch, our dependencies and pytest. Nothing is installed into it.
 GPU_PYTHON ?= $(BIN)/python
@@ -22,11 +23,14 @@ test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/ready)
 	status=0; $(GPU_PYTHON) -m pytest -m gpu -n $(WORKERS) -rA --show-capture=stdout tests/gpu || status=$$?; \
 		$(GPU_PYTHON) -m tests.benchmarks.gpu && exit $$status
 
-# The oldest releases that pyproject.toml allows, laid over the environment rather than into it.
-test-oldest: $(VENV)/oldest-trl/ready $(VENV)/oldest-transformers/ready
-	PYTHONPATH=$(abspath $(VENV)/oldest-trl) $(BIN)/pytest -m "not slow and not trl_latest" tests/bus
-	PYTHONPATH=$(abspath $(VENV)/oldest-transformers) $(BIN)/pytest \
-		tests/bus/test_callback.py tests/bus/test_faults.py tests/recording
+# Every dependency at its lower bound in pyproject.toml, torch included, in an environment of its own.
+test-oldest: $(VENV)/oldest/ready
+	$(VENV)/oldest/bin/pytest -n $(WORKERS) -m "not slow and not gpu and not trl_latest"
+
+# The stock trainers on another release of TRL, as in `make test-trl TRL=1.12.0`.
+TRL ?= 1.9.0
+test-trl: $(VENV)/overlays/trl-$(TRL)/ready
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -n $(WORKERS) -m "not slow and not trl_latest" tests/bus
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -43,10 +47,19 @@ benchmark: $(VENV)/ready
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
+	$(INSTALL) --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
-$(VENV)/oldest-%/ready: tests/oldest/%.txt $(VENV)/ready
+$(VENV)/oldest/ready: tests/oldest/tools.txt $(VENV)/ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' >$(@D)/bounds.txt
+	$(INSTALL) --python $(@D)/bin/python --constraint $(@D)/bounds.txt --editable ".[all]" --requirement $<
+	touch $@
+
+# An overlay holds packages that only some tests put on their path.
+$(VENV)/overlays/deepspeed/ready: PACKAGES = deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
+$(VENV)/overlays/trl-%/ready: PACKAGES = trl==$(TRL)
+$(VENV)/overlays/%/ready: $(VENV)/ready
 	rm -rf $(@D)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --no-deps --target $(@D) --requirement $<
+	DS_BUILD_OPS=0 $(INSTALL) --python $(BIN)/python --no-deps --target $(@D) $(PACKAGES)
 	touch $@

@@ -18,3 +18,10 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
 )
+
+
+@pytest.fixture(autouse=True)
+def _no_precision_left_over():
+    """Before transformers 5, bf16=True sets this variable, and every later Trainer of the process obeys it."""
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)

@@ -24,7 +24,7 @@ def unrounded(seed):
     return model
 
 
-def measured(name, out):
+def measured(name, out, **options):
     """What the run logged and marked, and what it should have logged, in training and in an evaluation."""
     out, generated = out / name, []
 
@@ -35,7 +35,7 @@ def measured(name, out):
     # 13 pairs need filler on several ranks. Filler prompts would get completions of their own, so those divide evenly.
     data = dataset(name, 16 if "grpo" in name or "online" in name else 13)
     with notices() as heard:
-        trainer = build(name, out, {}, data, unrounded, reward=reward, learning_rate=0.0, logging_steps=99)
+        trainer = build(name, out, {}, data, unrounded, reward=reward, learning_rate=0.0, logging_steps=99, **options)
         trainer.train()
         trained = windows(trainer)[0], _expected(name, data, generated)
         generated.clear()
@@ -46,6 +46,7 @@ def measured(name, out):
         "marks": lines(out, split="eval")[0]["exactness"] if trainer.is_world_process_zero() else None,
         "warnings": heard,
         "device": trainer.model.device.type,
+        "engine": type(trainer.model_wrapped).__name__,
         "backend": dist.get_backend() if dist.is_initialized() else None,
     }
 
