@@ -12,6 +12,7 @@ import pytest
 
 from metricsbus.analysis.explain import examples as loading
 from metricsbus.analysis.explain import explain
+from metricsbus.analysis.explain import texts as reading
 from metricsbus.analysis.explain.measures import condition
 from metricsbus.analysis.explain.screen import screen
 from metricsbus.cli import main
@@ -282,9 +283,28 @@ def test_empty_completions_and_groups_of_one(tmp_path):
     assert "Too little data" in screen(explain(grpo(tmp_path / "one", with_phrase("so"), 40, size=1)))
 
 
-def test_a_large_run_is_sampled_by_whole_groups_and_says_so(tmp_path, monkeypatch):
+def test_a_total_above_0_is_not_taken_for_being_right(tmp_path):
+    def draw(rng, prompt, progress):
+        text = inserted(rng, prose(rng), "surely", 0.2)
+        score = (rng.random() < 0.4) + 0.5 * ("surely" in text)
+        return text, {"score": score}, {"correct": score > 0}
+
+    result = explain(grpo(tmp_path, draw))
+    assert [(one["pattern"], one["right"]) for one in result["patterns"]] == [("surely", None)]
+    assert result["wrong_over_right"] is None and "correct=" in screen(result)
+
+
+def test_text_that_is_read_in_parts_or_outgrows_the_memory_limit_gives_the_same(tmp_path, monkeypatch):
+    whole = explain(grpo(tmp_path, with_phrase("surely"), 60))
+    monkeypatch.setattr(reading, "BYTES_AT_ONCE", 20_000)
+    monkeypatch.setattr(loading, "MEMORY_LIMIT", "1MB")
+    assert explain(tmp_path) == whole and named(whole) == ["surely"]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_ROWS", 800), ("MOST_BYTES", 100_000), ("MOST_LETTERS", 100_000)])
+def test_a_large_run_is_sampled_by_whole_groups_and_says_so(limit, value, tmp_path, monkeypatch):
     whole = explain(grpo(tmp_path, with_phrase("surely"), 300, split="eval"))
-    monkeypatch.setattr(loading, "MOST_ROWS", 800)
+    monkeypatch.setattr(loading, limit, value)
     result = explain(tmp_path)
     count = result["searched"]["examples"]
     assert named(result)[0] == "surely" and result["rewards"] == whole["rewards"]

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from metricsbus.analysis.explain import explain
 from metricsbus.content import prompt_id
 from metricsbus.store.run import open_run
 from tests.analysis import sources
@@ -115,6 +116,16 @@ def test_shares_follow_their_definition(tmp_path, capsys):
     # The parts are independent and vary alike, so their shares go as their weights squared.
     shares = [logs(tmp_path / "run")[1][f"rewards/{name}/share"] for name in ("acc", "format", "flat")]
     assert shares == pytest.approx([0.9, 0.1, 0])
+
+
+def test_the_logged_shares_are_explains_where_a_reward_is_missing(tmp_path, capsys):
+    rows = [{"first": first, "second": second} for first, second in [(0, 5), (1, None), (3, 4), (0, 7)]]
+    imported(tmp_path, capsys, rows, "--rewards", "first", "second")
+    # The totals are 5, 1, 7 and 7 about a mean of 5; "first" has a mean of 1, and "second" of 16/3 where it is given.
+    first, second = 2 * 2 - 1 * 2, (4 - 16 / 3) * 2 + (7 - 16 / 3) * 2
+    shares = {one["name"]: one["share"] for one in explain(tmp_path / "run")["rewards"]}
+    assert shares["first"] == pytest.approx(first / (first + second))
+    assert logs(tmp_path / "run")[1]["rewards/first/share"] == pytest.approx(shares["first"])
 
 
 def test_named_rewards_and_other_columns(tmp_path, capsys):

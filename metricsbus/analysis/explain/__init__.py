@@ -2,14 +2,17 @@
 
 import os
 from contextlib import closing
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS
 from metricsbus.analysis.explain.examples import Examples, Sample
 from metricsbus.analysis.explain.findings import paid_patterns, separating_patterns
 from metricsbus.analysis.explain.pairs import describe_pairs
-from metricsbus.analysis.explain.rewards import shares, wrong_over_right
+from metricsbus.analysis.explain.rewards import right_only_means_paid, shares, unjudged, wrong_over_right
 from metricsbus.analysis.explain.standing import alerts, method_of, numbers
 from metricsbus.analysis.explain.timing import step_time
 from metricsbus.analysis.text import counted
@@ -37,19 +40,20 @@ def explain(path: str | os.PathLike[str]) -> dict[str, Any]:
     }
     del points
     if run.has_examples:
-        with TemporaryDirectory() as scratch, closing(Examples(run, scratch)) as examples:
+        # The search makes many small products. Threads only slow those, most of all on a machine that is training.
+        with threadpool_limits(1, "blas"), TemporaryDirectory() as scratch, closing(Examples(run, scratch)) as examples:
             result["step"] = max(result["step"] or 0, examples.last_step or 0)
             if examples.paired:
                 found, notes = _of_pairs(examples)
             elif method == "grpo" or "group" in examples.columns:
-                found, notes = _of_groups(examples)
+                found, notes = _of_groups(examples, run.config.get("correct"))
             else:
                 found, notes = {}, ["Patterns need groups or pairs of answers to one prompt, and this run has neither."]
         result |= found | {"notes": result["notes"] + notes}
     return result
 
 
-def _of_groups(examples: Examples) -> tuple[dict[str, Any], list[str]]:
+def _of_groups(examples: Examples, correct: str | None) -> tuple[dict[str, Any], list[str]]:
     sample = examples.sample()
     if sample is None:
         return {}, ["No completion has a finite reward, so there is nothing to compare."]
@@ -58,6 +62,12 @@ def _of_groups(examples: Examples) -> tuple[dict[str, Any], list[str]]:
     searched, notes = _coverage(examples, sample, scored)
     if unscored := examples.count - scored:
         notes.append(f"Left out: {counted(unscored, 'completion')} whose reward is missing, NaN or infinite.")
+    if correct in (None, "reward") and right_only_means_paid(rollouts):
+        rollouts, sample = unjudged(rollouts), replace(sample, rollouts=unjudged(sample.rollouts))
+        notes.append(
+            "The run counts any reward above 0 as right, so pay cannot be compared with being right. "
+            "Name the reward that decides with MetricsBus(correct=...), or with import --correct."
+        )
     found = {"rewards": shares(rollouts, examples.weights), "wrong_over_right": wrong_over_right(rollouts)}
     return found | {"searched": searched, "patterns": paid_patterns(sample, examples.split)}, notes
 

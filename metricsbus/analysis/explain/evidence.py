@@ -51,6 +51,10 @@ class Groups:
         means = self.sum(np.where(known, values, 0)) / np.maximum(self.sum(known), 1)
         return np.where(known & self.varies(values)[self.of_row], values - means[self.of_row], 0.0)
 
+    def centred_flags(self, flags: np.ndarray) -> np.ndarray:
+        """As :meth:`centred`, and quicker, since flags are never missing or rounded."""
+        return flags - np.repeat(np.add.reduceat(flags, self._starts, dtype=float) / self.sizes, self.sizes)
+
     def prompts_among(self, chosen: np.ndarray) -> int:
         return len(np.unique(self.prompt[chosen]))
 

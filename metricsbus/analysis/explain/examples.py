@@ -1,26 +1,27 @@
 """Reads one split of the store as groups of completions. A preference pair is a group of two."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS, Groups
-from metricsbus.analysis.explain.measures import MEASURES, SPLIT, model_text
-from metricsbus.analysis.explain.phrases import Counted, count_phrases
+from metricsbus.analysis.explain.measures import MEASURES, model_text
 from metricsbus.analysis.explain.search import Candidates
+from metricsbus.analysis.explain.texts import measures_of, phrases_of, split, words_say_little
 from metricsbus.store.run import Run
 from metricsbus.store.view import quoted
 
 #: A larger run is sampled by whole groups, down to both of these.
 MOST_BYTES = 20_000_000
 MOST_ROWS = 100_000
-#: Parts of words are searched in less text than this, or where this share of it is in words that occur once.
-_LITTLE_TEXT = 1_000_000
-_UNSPACED = 0.2
+#: Where parts of words are searched, each letter costs as much memory as a word does elsewhere.
+MOST_LETTERS = 7_000_000
+MEMORY_LIMIT = "600MB"
 _FUNCTION = "rewards/"
 
 
@@ -68,6 +69,7 @@ class Examples:
         self.weights = dict.fromkeys(self._functions, 1.0) | (run.config.get("reward_weights") or {})
         largest = "SELECT split, count(*), max(step) FROM examples GROUP BY 1 ORDER BY split <> 'train', 2 DESC, 1"
         self.split, self.count, self.last_step = [*self.connection.sql(largest).fetchall(), ("train", 0, None)][0]
+        self.connection.execute("SET memory_limit = ?", [MEMORY_LIMIT])
 
     def close(self) -> None:
         self.connection.close()
@@ -75,7 +77,12 @@ class Examples:
     def query(self, sql: str, *values: Any) -> pa.Table:
         """Runs SQL in which ``kept`` stands for this split's examples."""
         start = "WITH kept AS NOT MATERIALIZED (FROM examples WHERE split = ?)"
-        return self.connection.sql(f"{start} {sql}", params=[self.split, *values]).to_arrow_table()
+        run = partial(self.connection.sql, f"{start} {sql}", params=[self.split, *values])
+        try:
+            return run().to_arrow_table()
+        except duckdb.OutOfMemoryException:  # very long texts cannot spill
+            self.connection.execute("RESET memory_limit")
+            return run().to_arrow_table()
 
     def number(self, column: str) -> str:
         """SQL for a column's finite values."""
@@ -89,16 +96,43 @@ class Examples:
 
     def sample(self) -> Sample | None:
         """None if no example has a reward."""
+        table, share = self._draw()
+        if not len(table):
+            return None
+        texts, words, in_words = None, None, False
+        if not table["text"].null_count:
+            texts = table["text"].combine_chunks()
+            words = split(texts, "words")
+            in_words = words_say_little(words)
+            if in_words and (letters := pc.sum(pc.utf8_length(texts)).as_py()) > MOST_LETTERS:
+                share = min(share, 1) * MOST_LETTERS / letters
+                # The rows are in order of their keys, so this keeps whole groups, and at least one.
+                keys = table["key"].to_numpy() / 2**64
+                count = np.count_nonzero(keys <= max(share, keys[0]))
+                table, texts, words = table[:count], texts[:count], words[:count]
+        rollouts, phrases = self._rollouts(table), []
+        measures = {name: _floats(table[name]) for name in MEASURES if name in table.column_names}
+        if texts is not None:
+            groups = _with_repeats_marked(rollouts.groups, texts, rollouts.step)
+            rollouts = replace(rollouts, groups=groups)
+            phrases = phrases_of(texts, words, groups.prompt[groups.of_row], in_words)
+            measures |= measures_of(texts, in_words)
+        # An unknown value is taken as the usual one, which makes no difference within a group of unknowns.
+        known = {name: values for name, values in measures.items() if not np.isnan(values).all()}
+        filled = {name: np.nan_to_num(values, nan=np.nanmedian(values)) for name, values in known.items()}
+        candidates = Candidates(rollouts.groups, filled, texts, phrases)
+        return Sample(rollouts, candidates, table.select(["example_id", "step", "prompt_id"]), share < 1)
+
+    def _draw(self) -> tuple[pa.Table, float]:
+        """Whole groups at random, with their text if enough prompts have any, and the share that was drawn."""
         whole = " AND ".join(f"{side} IS NOT NULL" for side in self.sides) if self.has_text else "false"
         size = " + ".join(f"strlen({side})" for side in self.sides) if self.has_text else "0"
         sizes = f"count(*) AS rows, count_if({whole}) AS texts, sum({size})::DOUBLE AS bytes"
         prompts = f"count(DISTINCT {self._prompt}) FILTER ({whole}) AS prompts"
         [found] = self.query(f"SELECT {sizes}, {prompts} FROM kept WHERE {self._scored}").to_pylist()
-        if not found["rows"]:
-            return None
         with_text = found["prompts"] >= FEWEST_PROMPTS
         rows, stored_bytes = (int(found["texts"]), found["bytes"]) if with_text else (found["rows"], 0)
-        share = min(MOST_ROWS / (rows * len(self.sides)), MOST_BYTES / max(stored_bytes, 1))
+        share = min(MOST_ROWS / max(rows * len(self.sides), 1), MOST_BYTES / max(stored_bytes, 1))
         chosen = f"{self._scored} AND {whole if with_text else 'true'} AND {self._key} / pow(2, 64) <= {share}"
         stored = [name for name, measure in MEASURES.items() if self._has(measure.column_of(self.sides[0]))]
         selects = (
@@ -107,40 +141,7 @@ class Examples:
             + f" FROM kept WHERE {chosen}"
             for side in self.sides
         )
-        table = self.query(f"{' UNION ALL '.join(selects)} ORDER BY key, example_id, reward")
-        if not len(table):
-            return None
-        rollouts, measures = self._rollouts(table), {name: _floats(table[name]) for name in stored}
-        texts, phrases = None, list[Counted]()
-        if with_text:
-            texts = table["text"].combine_chunks()
-            rollouts = replace(rollouts, groups=_with_repeats_marked(rollouts.groups, texts, rollouts.step))
-            of_text, phrases = self._read(texts, rollouts.groups)
-            measures |= of_text
-        # An unknown value is taken as the usual one, which makes no difference within a group of unknowns.
-        known = {name: values for name, values in measures.items() if not np.isnan(values).all()}
-        filled = {name: np.nan_to_num(values, nan=np.nanmedian(values)) for name, values in known.items()}
-        candidates = Candidates(rollouts.groups, filled, texts, phrases)
-        return Sample(rollouts, candidates, table.select(["example_id", "step", "prompt_id"]), share < 1)
-
-    def _read(self, texts: pa.Array, groups: Groups) -> tuple[dict[str, np.ndarray], list[Counted]]:
-        """The measures of the texts, and their phrases."""
-        self.connection.register("sampled", pa.table({"text": texts}))
-
-        def select(columns: Sequence[str]) -> pa.Table:
-            return self.connection.sql(f"SELECT {', '.join(columns)} FROM sampled").to_arrow_table()
-
-        def split(by: str) -> pa.Array:
-            return select([SPLIT[by].format(text="text")])[0].combine_chunks()
-
-        words, prompts = split("words"), groups.prompt[groups.of_row]
-        phrases, in_words = list(count_phrases(words, prompts, in_word=False)), _words_say_little(words)
-        del words
-        if in_words:
-            phrases += count_phrases(split("characters"), prompts, in_word=True)
-        names = [name for name, m in MEASURES.items() if m.column is None and (in_words or m.split != "characters")]
-        table = select([MEASURES[name].sql("text", "completion") for name in names])
-        return dict(zip(names, map(_floats, table.columns), strict=True)), phrases
+        return self.query(f"{' UNION ALL '.join(selects)} ORDER BY key, example_id, reward"), share
 
     def _has(self, column: str | None) -> bool:
         return column in self.columns and (self.columns[column].kind == "text") == (column == "finish_reason")
@@ -188,10 +189,3 @@ def _with_repeats_marked(groups: Groups, texts: pa.Array, step: np.ndarray) -> G
     fresh = np.zeros(len(groups.prompt), bool)
     fresh[groups.of_row[order][np.unique(seen[order], return_index=True)[1]]] = True
     return replace(groups, fresh=fresh)
-
-
-def _words_say_little(words: pa.Array) -> bool:
-    counts = pc.value_counts(words.flatten())
-    times = counts.field("counts").to_numpy()
-    letters = pc.utf8_length(counts.field("values")).to_numpy() * times
-    return bool(letters.sum() < _LITTLE_TEXT or letters[times == 1].sum() > _UNSPACED * letters.sum())

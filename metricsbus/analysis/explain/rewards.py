@@ -1,5 +1,6 @@
 """Which reward teaches, and whether it ranks right answers above wrong ones."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,20 @@ def shares(rollouts: Rollouts, weights: dict[str, float]) -> list[dict[str, Any]
         for name, values in functions.items()
     ]
     return sorted(found, key=lambda reward: -reward["share"])
+
+
+def right_only_means_paid(rollouts: Rollouts) -> bool:
+    """Whether being right is just a total above 0, where the total is more than a mark of right or wrong.
+
+    Whatever is paid would then seem to go with being right, and no wrong answer could outrank a right one.
+    """
+    judged = ~np.isnan(rollouts.correct)
+    totals = rollouts.reward[judged]
+    return np.array_equal(rollouts.correct[judged] == 1, totals > 0) and len(np.unique(totals)) > 2
+
+
+def unjudged(rollouts: Rollouts) -> Rollouts:
+    return replace(rollouts, correct=np.full_like(rollouts.correct, np.nan))
 
 
 def wrong_over_right(rollouts: Rollouts) -> dict[str, Any] | None:

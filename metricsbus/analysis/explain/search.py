@@ -129,7 +129,9 @@ class _Fit:
 
     def gain(self, column: np.ndarray) -> float:
         """How much more of the reward this column explains, with the sign of its effect."""
-        centred = self.groups.centred(column.astype(float))
+        centred = (
+            self.groups.centred_flags(column) if column.dtype == bool else self.groups.centred(column.astype(float))
+        )
         rest = self._rest(centred)
         if rest @ rest <= 1e-6 * (centred @ centred):
             return 0.0

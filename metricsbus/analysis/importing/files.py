@@ -14,6 +14,8 @@ from metricsbus.analysis.text import excerpt
 
 Row = dict[str, Any]
 
+_ONE_A_LINE = "Each line must hold one rollout, as one JSON object."
+
 
 @dataclass(frozen=True)
 class Format:
@@ -110,9 +112,9 @@ def _read_lines(file: Path) -> Iterator[tuple[str, Row]]:
                 raise ValueError(f"{file}, line {number} is not UTF-8 text; save the file as UTF-8.") from None
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
-                raise ValueError(f"{file}, line {number} is cut off or is not JSON: {cause}.") from None
+                raise ValueError(f"{file}, line {number} is cut off or is not JSON: {cause}. {_ONE_A_LINE}") from None
             if not isinstance(row, dict):
-                raise ValueError(f"{file}, line {number} is not a JSON object; each line must hold one rollout.")
+                raise ValueError(f"{file}, line {number} is not a JSON object. {_ONE_A_LINE}")
             yield f"line {number}", row
 
 

@@ -88,7 +88,7 @@ def _shares(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
     signal: dict[str, float] = defaultdict(float)
     for name, weight in weights.items():
         for group in groups:
-            cells = [[example.cells[f"rewards/{name}"] or 0, example.cells["advantage"]] for example in group]
+            cells = [[example.cells[f"rewards/{name}"], example.cells["advantage"]] for example in group]
             pairs = np.array(cells, dtype=float)
             rewards, advantages = pairs[np.isfinite(pairs).all(axis=1)].T
             if len(set(rewards)) > 1:
