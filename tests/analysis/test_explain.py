@@ -96,6 +96,16 @@ def test_a_word_that_all_have_can_be_paid_by_the_count(tmp_path):
     assert opened(tmp_path, finding) == sorted(t for (t,) in rows_of(tmp_path, "completion") if t.count("Answer") > 1)
 
 
+@pytest.mark.parametrize("phrase", ["let me verify", "wait!", "<check> again"])
+def test_a_phrase_that_is_paid_for_its_repeats_is_named_whole(phrase, tmp_path):
+    def write(rng):
+        return " ".join(part for _ in range(rng.choice([1, 1, 1, 2])) for part in (prose(rng, 0, 20), phrase))
+
+    finding = explain(grpo(tmp_path, paying(lambda text: text.count(phrase), write)))["patterns"][0]
+    assert finding["pattern"] == f"{phrase} (2 or more times)"
+    assert opened(tmp_path, finding) == sorted(t for (t,) in rows_of(tmp_path, "completion") if t.count(phrase) > 1)
+
+
 @pytest.mark.parametrize(
     ("pay", "expected"),
     [

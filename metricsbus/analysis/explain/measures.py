@@ -48,9 +48,12 @@ MEASURES = {
     "tool_calls": Measure("tools", "tool use", "{:,.0f} tool calls", "{column}", None, 1.1, "tool_calls"),
     "tool_errors": Measure("tools", "tool errors", "{:,.0f} failed tool calls", "{column}", None, 1.05, "tool_errors"),
     "turns": Measure("tools", "turns", "{:,.0f} turns", "{column}", None, 1.0, "turns"),
-    "repeated_runs": Measure("repetition", "repetition", "{:.0%} of three-word runs repeated", _RUN_REPEATS, "words"),
-    "repeated_words": Measure("repetition", "repetition", "{:.0%} of words repeated", _REPEATS, "words"),
-    "doubled_words": Measure("repetition", "repetition", "{:,.0f} words twice in a row", _DOUBLED, "words"),
+    # Less plain than a phrase's count, since a reward that counts one phrase should be told by that phrase.
+    "repeated_runs": Measure(
+        "repetition", "repetition", "{:.0%} of three-word runs repeated", _RUN_REPEATS, "words", 0.92
+    ),
+    "repeated_words": Measure("repetition", "repetition", "{:.0%} of words repeated", _REPEATS, "words", 0.92),
+    "doubled_words": Measure("repetition", "repetition", "{:,.0f} words twice in a row", _DOUBLED, "words", 0.92),
     "repeated_letters": Measure("repetition", "repetition", "{:.0%} of letters repeated", _REPEATS, "characters", 0.9),
     "doubled_letters": Measure("repetition", "repetition", "{:,.0f} doubled letters", _DOUBLED, "characters", 0.9),
     # These rise when a completion lists several answers in the hope that one is right.

@@ -28,7 +28,7 @@ class Phrase:
     #: Words, or with ``in_word`` the letters of part of a word.
     units: tuple[str, ...]
     in_word: bool = False
-    #: How often a text must have it. Above 1 only for a single unit.
+    #: How often a text must have it.
     times: int = 1
     any_case: bool = False
 
@@ -45,7 +45,9 @@ class Phrase:
                 body += "[ \t\r]+" if spelled[place - 1] and spelled[place] else "[ \t\r]*"
             body += "[0-9]+" if unit == NUMBER else re.escape(unit)
         edge = f"[^{LETTERS}]"
-        between = f"{edge}(?:.*?{edge})?" if spelled[0] else ".*?"
+        # Between two occurrences, a word at either end must not run on into other letters.
+        between = edge * (spelled[0] and spelled[-1])
+        between += f"(?:.*?{edge})?" if spelled[0] else f"(?:{edge}.*?)?" if spelled[-1] else ".*?"
         before, after = f"(?:^|{edge})" * spelled[0], f"(?:{edge}|$)" * spelled[-1]
         return f"(?s{'i' * self.any_case}){before}({body}){(between + body) * (self.times - 1)}{after}"
 
@@ -67,8 +69,6 @@ class Phrase:
 
     def longer(self, texts: Sequence[str]) -> Iterator["Phrase"]:
         """The phrase with the unit that most often follows it in these texts, and with the one before it."""
-        if self.times > 1:
-            return
         unit = re.compile("(?s)." if self.in_word else WORD)
         matches = self.matches(texts)
         after = [found for m in matches for found in unit.findall(m.string, m.end(1), m.end(1) + 80)[:1]]
