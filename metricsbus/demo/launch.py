@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from metricsbus.sinks.record import FOLDER, METRICS, SAMPLES, read_lines
+from metricsbus.store.run import open_run
 
 _SHOWN = {
     "dpo": ("loss", "rewards/margins", "rewards/accuracies", "logps/chosen", "entropy", "mean_token_accuracy"),
@@ -29,7 +30,7 @@ def run(
     methods: list[str], model: str | None, data: Path | None, output_dir: Path, ranks: int, steps: int | None, seed: int
 ) -> list[Path]:
     """Train by each method in turn, each from where the last left off. Gives the runs' folders."""
-    for package in ("trl", "datasets", "tensorboard"):
+    for package in ("trl", "datasets", "tensorboard", "duckdb", "scipy", "threadpoolctl"):
         if find_spec(package) is None:
             raise ModuleNotFoundError(f"the demo needs {package}", name=package)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -56,7 +57,9 @@ def run(
     print(f"Starting {ranks} rank{'s' * (ranks > 1)}...", flush=True)
     _start_ranks(ranks, output_dir / "plan.json")
     for method in methods:
-        _summarise(method, output_dir / method / FOLDER)
+        _summarise(method, output_dir / method)
+    if "grpo" in methods:
+        _explain(output_dir / "grpo")
     print()
     return [output_dir / method for method in methods]
 
@@ -90,10 +93,11 @@ def _start_ranks(ranks: int, plan: Path) -> None:
         plan.unlink()
 
 
-def _summarise(method: str, record: Path) -> None:
-    evaluations = [line for line in read_lines(record / METRICS) if line["split"] == "eval"]
-    first, last = evaluations[0]["metrics"], evaluations[-1]["metrics"]
-    rows = [row for row in read_lines(record / SAMPLES) if row["time"] == evaluations[-1]["time"]]
+def _summarise(method: str, folder: Path) -> None:
+    record = open_run(folder)
+    evaluations = [log for log in record.logs() if log.entry.split == "eval"]
+    first, last = evaluations[0].entry.metrics, evaluations[-1].entry.metrics
+    rows = [row for table in record.samples([evaluations[-1].id]) for row in table.rows]
     print(f"\n{method.upper()}: rows from the last evaluation's table")
     _print_table([_SAMPLE_COLUMNS[method], *([row[name] for name in _SAMPLE_COLUMNS[method]] for row in rows[::8])])
     print(f"\n{method.upper()}: evaluation")
@@ -102,6 +106,13 @@ def _summarise(method: str, record: Path) -> None:
         for key in _SHOWN[method]
     )
     _print_table([("", "exact, before", "exact, after", "stock TRL, after"), *values])
+
+
+def _explain(folder: Path) -> None:
+    from metricsbus.analysis.explain import explain
+    from metricsbus.analysis.explain.screen import screen
+
+    print(f"\n$ {shlex.join(['metricsbus', 'explain', str(folder)])}\n{screen(explain(folder))}")
 
 
 def _print_table(rows: list[Any]) -> None:

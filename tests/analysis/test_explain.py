@@ -391,6 +391,8 @@ def test_trends_gaps_and_alerts(tmp_path):
         ({"time/other": 5}, "callbacks"),
         ({"time/backward": 5, "time/wait": 4, "time/slowest_rank": 3}, "rank 3"),
         ({"waste/token_share": 0.7}, "70% of generated tokens"),
+        ({"waste/token_share": 0.7, "completions/clipped_ratio": 0.1}, "never solved"),
+        ({"waste/token_share": 0.7, "completions/clipped_ratio": 0.6}, "raise max_completion_length"),
         ({"time/evaluate": 4}, "eval_steps"),
     ],
 )
@@ -398,7 +400,8 @@ def test_the_advice_follows_the_time(slow, advice, tmp_path):
     parts = ("data", "generate", "tools", "reward", "forward", "backward", "optimizer", "other")
     times = {f"time/{part}": 0.1 for part in parts} | {"time/rewards/accuracy": 0.1, "waste/token_share": 0.1} | slow
     times["time/step"] = sum(times[f"time/{part}"] for part in parts)
-    write_run(tmp_path, {}, logs(5, lambda step: times | ({"time/step": 99} if step == 1 else {})), [])
+    config = {"args": {"mask_truncated_completions": True}}
+    write_run(tmp_path, config, logs(5, lambda step: times | ({"time/step": 99} if step == 1 else {})), [])
     result = explain(tmp_path)
     assert result["time"]["step"] == pytest.approx(times["time/step"]) == sum(result["time"]["parts"].values())
     assert advice in result["time"]["advice"] and advice in " ".join(screen(result).split())

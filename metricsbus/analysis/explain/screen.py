@@ -136,7 +136,8 @@ def _pairs(result: Result) -> Iterator[str]:
         means = f"{length['chosen']:,.1f} {length['unit']} against {length['rejected']:,.1f}"
         yield f"  The chosen answer is longer in {longer} of pairs and shorter in {shorter}: on average {means}."
         if (correlation := length["margin_correlation"]) is not None:
-            yield f"  In the run's later half, the margin's correlation with that difference is {correlation:+.2f}."
+            shown = round(correlation, 2) or 0.0  # never -0.00
+            yield f"  In the run's later half, the margin's correlation with that difference is {shown:+.2f}."
         yield ""
     yield f"Suspect pairs (of {pairs['distinct']:,}, each as last seen)"
     for reason, count in pairs["suspect_counts"].items():

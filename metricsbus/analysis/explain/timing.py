@@ -16,7 +16,7 @@ _FUNCTION = "time/rewards/"
 
 def step_time(points: pa.Table, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """Mean seconds per optimizer step, by part, with the waste and one piece of advice. None if no time was logged."""
-    logged = curves(points, "^(time|waste|throughput)/").get("train", {})
+    logged = curves(points, "^(time|waste|throughput)/|^completions/clipped_ratio$").get("train", {})
     if not (steps := sorted(logged.get("time/step", ()))):
         return None
     # A log stands for the steps since the one before. The first holds the warm-up, so it counts only if it is alone.
@@ -39,11 +39,14 @@ def step_time(points: pa.Table, config: Mapping[str, Any]) -> dict[str, Any] | N
         "slowest_rank": int(ranks[0][0]) if ranks else None,
         "waste": share("waste/token_share"),
     }
-    options = _options(time, config.get("args") or {}, share("throughput/padding_share") or 0.0)
+    padding, truncated = (share(name) or 0.0 for name in ("throughput/padding_share", "completions/clipped_ratio"))
+    options = _options(time, config.get("args") or {}, padding, truncated)
     return time | {"advice": max(options, key=lambda option: option[0])[1]}
 
 
-def _options(time: Mapping[str, Any], args: Mapping[str, Any], padding: float) -> Iterator[tuple[float, str]]:
+def _options(
+    time: Mapping[str, Any], args: Mapping[str, Any], padding: float, truncated: float
+) -> Iterator[tuple[float, str]]:
     """Each change, after a rough guess at the seconds it would save. The guesses only rank the changes."""
     parts = dict.fromkeys(_PARTS, 0.0) | time["parts"]
     passes = parts["forward"] + parts["backward"]
@@ -77,6 +80,8 @@ def _options(time: Mapping[str, Any], args: Mapping[str, Any], padding: float) -
     yield 0.2 * passes, f"{passing}: try a larger batch on each device, or a LoRA adapter."
     if waste := time["waste"]:
         advice = "drop the prompts that are always or never solved, which `metricsbus prompts` lists"
+        if args.get("mask_truncated_completions") and truncated > waste / 2:
+            advice = "truncated completions are masked, so raise max_completion_length, or reward shorter ones"
         yield 0.8 * waste * (parts["generate"] + passes), f"{waste:.0%} of generated tokens teach nothing: {advice}."
     if wait := time["wait"]:
         waiting = takes(f"Waiting for rank {time['slowest_rank']}", wait)
