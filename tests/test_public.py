@@ -4,6 +4,10 @@ import inspect
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.trl_latest  # for metricsbus.trainers
+
 MODULES = ("metricsbus", "metricsbus.core", "metricsbus.testing", "metricsbus.trainers")
 DOCS = Path(__file__).parents[1] / "docs"
 

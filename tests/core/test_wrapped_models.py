@@ -24,6 +24,8 @@ WRAPPERS = {
     "FSDP2": sharded,
     "FSDP2 with a head of its own": lambda model: sharded(model, model.lm_head),
 }
+if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 cannot run on the CPU of an older torch
+    WRAPPERS = {"DDP": WRAPPERS["DDP"]}
 
 
 def gradients():
