@@ -34,6 +34,8 @@ def test_the_demo_learns_and_raises_no_alert(seed, tmp_path):
         assert f"{last[key]:.4f}" in printed and f"{last[key.replace('_', '_stock/', 1)]:.4f}" in printed
         assert not any(line["alerts"] for line in lines(out / method))
         assert {row["split"] for row in lines(out / method, "samples")} == {"train", "eval"}
+    explained = printed.partition("$ metricsbus explain runs/demo/grpo\n")[2]
+    assert all(text in explained for text in ("step 160", "closeness", "What is paid for", "Where the time goes"))
     assert (out / "report.html").stat().st_size > 0 and printed.rstrip().endswith("tensorboard --logdir runs/demo")
 
 
