@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from metricsbus.analysis.text import excerpt
 from metricsbus.content import prompt_id
 
 FORMAT = 1
+_ID = re.compile("[0-9a-f]{16}")
 
 
 def write_list(path: Path, prompt_ids: Iterable[str]) -> int:
@@ -25,7 +28,7 @@ def drop_prompts(dataset: Any, prompts: str | os.PathLike[str] | Iterable[str], 
 
     ``prompts`` is the file that ``metricsbus prompts --output`` wrote, or some values of ``prompt_id``.
     """
-    listed = set(_read_list(Path(prompts)) if isinstance(prompts, str | os.PathLike) else prompts)
+    listed = _read_list(Path(prompts)) if isinstance(prompts, str | os.PathLike) else _checked(prompts, "prompts")
     # A set's order differs between processes, and would change the fingerprint that `datasets` caches by.
     lookup = dict.fromkeys(sorted(listed))
     kept = dataset.filter(lambda row: any(one in lookup for one in _ids_of(row)) == invert)
@@ -39,15 +42,28 @@ def drop_prompts(dataset: Any, prompts: str | os.PathLike[str] | Iterable[str], 
     return kept
 
 
-def _read_list(path: Path) -> list[str]:
+def _read_list(path: Path) -> set[str]:
+    not_ours = f"{path} is not a list that `metricsbus prompts --output` wrote"
     try:
         stored = json.loads(path.expanduser().read_bytes())
-        version, ids = stored["format"], stored["prompt_ids"]
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{path} is not a list that `metricsbus prompts --output` wrote.") from None
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}; upgrade metricsbus to read it.")
-    return ids
+    except ValueError as error:
+        raise ValueError(f"{not_ours}, since it is not JSON: {error}.") from None
+    if not (isinstance(stored, dict) and type(stored.get("format")) is int):
+        raise ValueError(f"{not_ours}: it has no whole number called 'format'.")
+    if stored["format"] != FORMAT:
+        raise ValueError(f"{path} has format {stored['format']}; upgrade metricsbus to read it.")
+    if not isinstance(stored.get("prompt_ids"), list):
+        raise ValueError(f"{not_ours}: it has no list called 'prompt_ids'.")
+    return _checked(stored["prompt_ids"], str(path))
+
+
+def _checked(values: Iterable[Any], source: str) -> set[str]:
+    """A misspelled id would match no row, and so leave its prompt in the dataset unnoticed."""
+    ids = list(values)
+    for one in ids:
+        if not (isinstance(one, str) and _ID.fullmatch(one)):
+            raise ValueError(f"{source} holds {excerpt(repr(one), 40)}, but a prompt_id is 16 digits from 0-9 and a-f.")
+    return set(ids)
 
 
 def _ids_of(row: Mapping[str, Any]) -> list[str]:

@@ -166,6 +166,23 @@ def test_a_stored_list_ids_and_the_inverse():
         metricsbus.drop_prompts(dataset, ROOT / "README.md")
 
 
+@pytest.mark.parametrize(
+    ("edited", "cause"),
+    [
+        ('{"format": 1, "prompt_ids": ["ID",]}', "not JSON: .* line 1"),
+        ('["ID"]', "no whole number called 'format'"),
+        ('{"format": 2, "prompt_ids": ["ID"]}', "upgrade metricsbus"),
+        ('{"format": 1, "prompt_ids": "ID"}', "no list called 'prompt_ids'"),
+        ('{"format": 1, "prompt_ids": ["ID", " ID"]}', "holds ' [0-9a-f]+', but a prompt_id is 16 digits"),
+        ('{"format": 1, "prompt_ids": ["ID", null]}', "holds None"),
+    ],
+)
+def test_a_list_that_was_edited_wrongly_says_how(edited, cause, tmp_path):
+    (tmp_path / "skip.json").write_text(edited.replace("ID", prompt_id("a")))
+    with pytest.raises(ValueError, match=cause):
+        metricsbus.drop_prompts(Dataset.from_dict({"prompt": ["a"]}), tmp_path / "skip.json")
+
+
 def test_the_commands_import_no_torch(tmp_path):
     row = {"input": "p", "output": "c", "score": 1, "step": 1}
     (tmp_path / "1.jsonl").write_text(json.dumps(row) + "\n" + json.dumps(row | {"input": "q"}))
