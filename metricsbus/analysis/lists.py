@@ -5,11 +5,12 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from metricsbus.analysis.text import excerpt
-from metricsbus.content import prompt_id
+from metricsbus.content import is_chat, prompt_id
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{16}")
@@ -67,15 +68,26 @@ def _checked(values: Iterable[Any], source: str) -> set[str]:
 
 
 def _ids_of(row: Mapping[str, Any]) -> list[str]:
-    """The ids that a trainer may have given this row."""
-    if "prompt" in row:
+    """The ids that a trainer may have given this row. They must agree with those of ``measures/rows.py``."""
+    if not any(name in row for name in ("prompt", "chosen", "messages", "conversations", "text")):
+        raise ValueError(
+            "the dataset needs a 'prompt' column, 'chosen' and 'rejected', 'messages' or 'text'. "
+            f"It has: {', '.join(row)}."
+        )
+    if row.get("prompt") is not None:
         return [prompt_id(row["prompt"])]
-    if "chosen" in row and "rejected" in row:
-        from trl.data_utils import extract_prompt
+    from trl.data_utils import extract_prompt, maybe_convert_to_chatml
 
+    ids = []
+    if row.get("chosen") is not None and row.get("rejected") is not None:
         # DPO takes what the two sides start with as the prompt. A reward model has none, so the pair stands for it.
-        return [prompt_id(extract_prompt(row)["prompt"]), prompt_id([row["chosen"], row["rejected"]])]
-    raise ValueError(f"the dataset needs a 'prompt' column, or 'chosen' and 'rejected'. It has: {', '.join(row)}.")
+        ids += [prompt_id(extract_prompt(row)["prompt"]), prompt_id([row["chosen"], row["rejected"]])]
+    turns = {name: deepcopy(row[name]) for name in ("messages", "conversations") if row.get(name)}
+    if is_chat(chat := maybe_convert_to_chatml(turns).get("messages")) and len(chat) > 1:
+        ids.append(prompt_id(chat[:-1]))
+    elif row.get("text"):
+        ids.append(prompt_id(row["text"]))
+    return ids
 
 
 def _size(dataset: Any) -> int | None:

@@ -17,6 +17,7 @@ from statistics import fmean
 import tests.conftest  # noqa: F401
 from metricsbus.analysis.explain import explain
 from tests.analysis import planted
+from tests.benchmarks.asking import BUILD
 from tests.support import gsm8k
 
 
@@ -63,10 +64,10 @@ def at_size(path):
 
 
 def main():
-    from tests.benchmarks.store import million_rollouts
-
     with tempfile.TemporaryDirectory() as folder:
-        print("a million rollouts:", at_size(million_rollouts(Path(*sys.argv[1:2] or [folder], "million"))), flush=True)
+        million = Path(*sys.argv[1:2] or [folder], "million")
+        subprocess.run([sys.executable, "-c", BUILD, million], check=True)
+        print("a million rollouts:", at_size(million), flush=True)
         for seed in range(3):
             for name, result in planted_loopholes(Path(folder, str(seed)), seed).items():
                 print(f"seed {seed}, {name}: {result}", flush=True)
