@@ -1,7 +1,6 @@
 """Each prompt's solve rate over training, as a map of all prompts and as pages of them."""
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from metricsbus.analysis.prompts import STATUSES, verdicts
 from metricsbus.analysis.rounds import Examples
 from metricsbus.content import cut
 from metricsbus.store.run import Run
+from metricsbus.viewer.table import Table
 
 PAGE = 40
 _FEWEST_COLUMNS, _MOST_COLUMNS = 4, 32
@@ -21,36 +21,19 @@ _ORDER = ("always", "newly", "sometimes", "no-longer", "never", "unscored")
 _SHOWN_CHARACTERS = 600
 
 
-class PromptMaps:
-    """A map for each split, made when it is first asked for."""
-
-    def __init__(self, run: Run) -> None:
-        self._examples = Examples(run)
-        self._verdicts = verdicts(self._examples)
-        # The lock is for the examples' one connection.
-        self._lock = threading.Lock()
-        self._maps: dict[str, PromptMap] = {}
-
-    def _of(self, split: str) -> "PromptMap":
-        if split not in self._maps:
-            prompts = self._verdicts.filter(pc.field("split") == split)
-            self._maps[split] = PromptMap(self._examples, split, prompts)
-        return self._maps[split]
-
-    def overview(self, split: str) -> dict[str, Any]:
-        with self._lock:
-            return self._of(split).overview()
-
-    def page(self, split: str, offset: int) -> list[dict[str, Any]]:
-        with self._lock:
-            return self._of(split).page(offset)
+def prompt_maps(run: Run) -> dict[str, "PromptMap"]:
+    """A map for each split. They keep no connection, which would hold on to the memory of these queries."""
+    examples = Examples(run)
+    prompts = verdicts(examples)
+    return {
+        split: PromptMap(examples, split, prompts.filter(pc.field("split") == split)) for split in examples.splits()
+    }
 
 
 class PromptMap:
     """Prompts are in order of status, then of solve rate. A column is a step, or a stretch of steps."""
 
     def __init__(self, examples: Examples, split: str, prompts: pa.Table) -> None:
-        self._examples = examples
         ranks = pc.index_in(prompts["status"], pa.array(_ORDER)).to_numpy()
         rates = prompts["right"].to_numpy() / np.maximum(prompts["judged"].to_numpy(), 1)
         self._prompts = prompts.take(np.lexsort((prompts["first_step"].to_numpy(), -rates, ranks)))
@@ -95,13 +78,15 @@ class PromptMap:
             ],
         }
 
-    def page(self, offset: int) -> list[dict[str, Any]]:
+    def page(self, offset: int, table: Table) -> list[dict[str, Any]]:
         prompts = self._prompts.slice(offset, PAGE).to_pylist()
-        texts = self._examples.texts(["prompt"], [prompt["example_id"] for prompt in prompts])
+        texts = {
+            row["id"]: row["cells"].get("prompt", "") for row in table.rows([one["example_id"] for one in prompts])
+        }
         return [
             {
                 **{name: prompt[name] for name in ("prompt_id", "status", "right", "judged")},
-                "prompt": cut(texts[prompt["example_id"]]["prompt"] or "", _SHOWN_CHARACTERS),
+                "prompt": cut(str(texts.get(prompt["example_id"], "")), _SHOWN_CHARACTERS),
                 "cells": cells,
             }
             for prompt, cells in zip(prompts, self._grid(self._cell_prompts - offset, len(prompts)), strict=True)

@@ -12,7 +12,8 @@ from metricsbus.store.structure import storable
 from metricsbus.store.view import quoted
 
 MAX_ROWS = 1_000
-#: Text sorts by its start, so that sorting a million completions does not hold them all in memory.
+#: These sort exactly as written, since lowering a million texts takes seconds. Other text sorts by its start.
+_PROSE = ("prompt", "completion", "chosen", "rejected")
 _SORTED_CHARACTERS = 200
 _COMPARISONS = {"<": "<", "≤": "<=", ">": ">", "≥": ">="}
 
@@ -24,6 +25,7 @@ Step = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 class Query(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     run: int
     table: Literal["examples", "samples"]
+    #: Asks for one row, in place of any filter.
     id: str | None = None
     splits: list[str] | None = None
     first_step: Step | None = None
@@ -79,13 +81,9 @@ class Sql:
         )
 
     def filters(self, query: Query) -> list[str]:
-        """The conditions of a query, but for its search and its finding."""
-        conditions = [self._test(*test) for test in query.where]
-        for comparison, value in (
-            ("example_id =", query.id),
-            ("step >=", query.first_step),
-            ("step <=", query.last_step),
-        ):
+        """The conditions of a query, but for its finding and its :func:`text_conditions`."""
+        conditions = [self._test(name, test, value) for name, test, value in query.where if test != "contains"]
+        for comparison, value in (("step >=", query.first_step), ("step <=", query.last_step)):
             if value is not None:
                 conditions.append(f"{comparison} {self.bind(value)}")
         return conditions if query.splits is None else [*conditions, self.one_of("split", query.splits)]
@@ -99,8 +97,6 @@ class Sql:
             raise ValueError(f"the filter {name} {test} cannot take the value {value!r}.")
         if isinstance(value, list):
             return f"{self._cell(name)} IS NOT NULL AND NOT {self.one_of(self.text(name), value)}"
-        if test == "contains":
-            return self.contains(name, str(value))
         if test in _COMPARISONS:
             return f"{self.number(name)} {_COMPARISONS[test]} nullif(try_cast({self.bind(value)} AS DOUBLE), 'NaN')"
         if self._kinds.get(name) in ("int", "float"):
@@ -110,11 +106,23 @@ class Sql:
         return equal if test == "=" else f"{self._cell(name)} IS NOT NULL AND NOT {equal}"
 
     def order(self, query: Query) -> str:
-        """Numbers come before text, and empty cells last in either direction."""
+        """Empty cells are last in either direction. In a column of labels, numbers come before text."""
         cell, direction = self._cell(query.sort), "DESC" if query.descending else "ASC"
         keys = [cell] if query.sort in self._kinds else []
-        if self._kinds.get(query.sort) == "text":
+        if self._kinds.get(query.sort) == "text" and query.sort not in _PROSE:
             start = f"left({cell}, {_SORTED_CHARACTERS})"
             number = f"try_cast({start} AS DOUBLE)"
             keys = [f"CASE WHEN {cell} IS NOT NULL THEN {number} IS NULL END", number, f"lower({start})"]
         return ", ".join([*(f"{key} {direction} NULLS LAST" for key in keys), "step", "example_id"])
+
+
+def text_conditions(kinds: Mapping[str, str], query: Query) -> list[tuple[str, Any]]:
+    """The conditions that read all of a run's text, each with its parameters: the search, and any "contains"."""
+    wanted = [([name], value) for name, test, value in query.where if test == "contains"]
+    conditions = []
+    for names, text in [*wanted, (query.within, query.search)] if query.search else wanted:
+        if not isinstance(text, str):
+            raise ValueError(f"the filter {names[0]} contains cannot take the value {text!r}.")
+        sql = Sql(kinds)
+        conditions.append((" OR ".join(sql.contains(name, text) for name in names) or "false", sql.values))
+    return conditions

@@ -121,13 +121,13 @@ def _add_table(contents: Contents, index: int, run: RunData, name: str, patterns
 def _add_prompts(contents: Contents, index: int, run: RunData) -> list[str]:
     notes = []
     for split in run.table("examples").describe()["splits"]:
-        overview = run.prompts().overview(split)
+        overview = run.prompt_map(split).overview()
         contents.answer("prompt_map", overview, run=index, split=split)
         pages = range(0, overview["total"], PAGE)
         firsts = {status["start"] // PAGE * PAGE for status in overview["statuses"]}
         held = firsts.union(pages[:: math.ceil(len(pages) / MAX_PROMPT_PAGES) or 1], [0])
         for offset in held:
-            contents.answer("prompts", run.prompts().page(split, offset), run=index, split=split, offset=offset)
+            contents.answer("prompts", run.prompts(split, offset), run=index, split=split, offset=offset)
         if len(held) < len(pages):
             notes.append(f"It lists {len(held):,} of the {len(pages):,} pages of {split} prompts.")
     return notes

@@ -11,7 +11,7 @@ from metricsbus.store.run import Run, find_record, open_run
 from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.curves import Curves
 from metricsbus.viewer.logs import Logs
-from metricsbus.viewer.prompts import PromptMaps
+from metricsbus.viewer.prompts import PromptMap, prompt_maps
 from metricsbus.viewer.query import Query
 from metricsbus.viewer.samples import sampled_table, tokens_of_example, tokens_of_sample
 from metricsbus.viewer.table import Finding, Row, Table, examples_table
@@ -48,8 +48,13 @@ class RunData:
             return self._current(name, names.SAMPLES, sampled_table)
         return self._current("examples", names.EXAMPLES, examples_table)
 
-    def prompts(self) -> PromptMaps:
-        return self._current("prompts", names.EXAMPLES, PromptMaps)
+    def prompt_map(self, split: str) -> PromptMap:
+        if (found := self._current("prompts", names.EXAMPLES, prompt_maps).get(split)) is None:
+            raise ValueError(f"{self.name} has no examples in the split {split}.")
+        return found
+
+    def prompts(self, split: str, offset: int) -> list[dict[str, Any]]:
+        return self.prompt_map(split).page(offset, self.table("examples"))
 
     def summary(self) -> dict[str, Any]:
         run, record = Run(self.folder), self.record()

@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import duckdb
@@ -21,7 +22,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from metricsbus.store.folder import EXAMPLES
 from metricsbus.viewer import html
+from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.comparison import FLIPPED, comparison
 from metricsbus.viewer.findings import BackgroundFindings
 from metricsbus.viewer.query import MAX_ROWS, Query, Step
@@ -54,6 +57,7 @@ class Answers:
     def __init__(self, runs: Sequence[RunData]) -> None:
         self._runs = runs
         self._findings = [BackgroundFindings(run.folder) for run in runs]
+        self._comparisons = Cache(size=8)
 
     def to(self, question: str, details: str) -> Any:
         run = self._run
@@ -68,11 +72,9 @@ class Answers:
             "histograms": lambda given: run(given.run).histograms(given.key, given.split),
             "findings": self._latest_findings,
             "table": lambda given: run(given.run).table(given.table).describe(),
-            "prompt_map": lambda given: run(given.run).prompts().overview(given.split),
-            "prompts": lambda given: run(given.run).prompts().page(given.split, given.offset),
-            "comparison": lambda given: comparison(
-                run(given.run), run(given.other), given.step, given.other_step, given.split or None, given.limit
-            ),
+            "prompt_map": lambda given: run(given.run).prompt_map(given.split).overview(),
+            "prompts": lambda given: run(given.run).prompts(given.split, given.offset),
+            "comparison": self._comparison,
         }
         if question in of_query:
             return of_query[question](msgspec.convert(json.loads(details), Query))
@@ -84,6 +86,11 @@ class Answers:
         if not 0 <= index < len(self._runs):
             raise ValueError(f"there is no run number {index}.")
         return self._runs[index]
+
+    def _comparison(self, given: Details) -> dict[str, Any]:
+        a, b = self._run(given.run), self._run(given.other)
+        make = partial(comparison, a, b, given.step, given.other_step, given.split or None, given.limit)
+        return self._comparisons.get(repr(given), make, (a.version([EXAMPLES]), b.version([EXAMPLES])))
 
     def _latest_findings(self, given: Details) -> dict[str, Any]:
         version = self._run(given.run).version()

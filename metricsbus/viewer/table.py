@@ -14,7 +14,7 @@ from metricsbus.content import is_tool_error
 from metricsbus.store.run import Run
 from metricsbus.store.view import quoted
 from metricsbus.viewer.cache import Cache
-from metricsbus.viewer.query import Query, Sql
+from metricsbus.viewer.query import MAX_ROWS, Query, Sql, text_conditions
 
 #: As the page gets it: ``id`` and ``cells``; and if whole, ``contents`` and ``tokens``, each by column.
 Row = dict[str, Any]
@@ -23,7 +23,9 @@ Finding = Mapping[str, Any]
 PLACES = {"step": "int", "split": "text", "evaluation": "text", "prompt_id": "text", "dataset_row": "int"}
 #: The first of these that a table has says how good a row is.
 _SCORES = ("reward", "margin", "loss")
-_KEPT_MATCHES = 12
+_KEPT_MATCHES, _KEPT_ANSWERS = 12, 64
+#: Rows are put in order this many at a time, so that the next page needs no new sort.
+_SORTED_AT_ONCE = 2_000
 
 
 class Table:
@@ -37,7 +39,7 @@ class Table:
     ) -> None:
         self._run, self._connection = run, connection
         self.kinds, self.structures = {**PLACES, **kinds}, structures
-        self._kept_matches = Cache(_KEPT_MATCHES)
+        self._kept_matches, self._kept_answers = Cache(_KEPT_MATCHES), Cache(_KEPT_ANSWERS)
 
     def _select(self, statement: str, values: Any = None, **tables: pa.Table) -> pa.Table:
         with self._connection.cursor() as cursor:
@@ -64,21 +66,24 @@ class Table:
     def _score(self) -> str:
         return next((name for name in _SCORES if name in self.kinds), _SCORES[0])
 
-    def _source(self, query: Query, sql: Sql, finding: Finding | None) -> tuple[str, dict[str, pa.Table]]:
-        """The FROM and WHERE of a query, and the tables of matches that they name."""
-        tables = {"shown": self._showing(finding)} if finding else {}
-        if query.search:
-            search = Sql(self.kinds)
-            condition = " OR ".join(search.contains(name, query.search) for name in query.within) or "false"
-            tables["found"] = self._matches(condition, search.values)
-        conditions = [*sql.filters(query), *(f"hash(example_id) IN (FROM {name})" for name in tables)]
-        return f"FROM examples WHERE {' AND '.join(f'({each})' for each in conditions) or 'true'}", tables
+    def _ask(self, query: Query, finding: Finding | None, selected: str, ending: str = "") -> pa.Table:
+        """Selects from the rows of a query. The table never changes, so recent answers are kept."""
+        sql, of_text = Sql(self.kinds), text_conditions(self.kinds, query)
+        if finding:
+            of_text.append(condition_of(finding))
+        names = [f"matches{number}" for number in range(len(of_text))]
+        conditions = [*sql.filters(query), *(f"hash(example_id) IN (FROM {name})" for name in names)]
+        where = " AND ".join(f"({each})" for each in conditions) or "true"
+        statement = f"SELECT {selected} FROM examples WHERE {where} {ending}"
 
-    def _showing(self, finding: Finding) -> pa.Table:
-        return self._matches(*condition_of(finding))
+        def answer() -> pa.Table:
+            tables = {name: self._matches(*each) for name, each in zip(names, of_text, strict=True)}
+            return self._select(statement, sql.values, **tables)
+
+        return self._kept_answers.get(repr((statement, sql.values, of_text)), answer)
 
     def _matches(self, condition: str, values: Any) -> pa.Table:
-        """The hashed ids of some rows. They are kept, since finding them reads all text and paging should not."""
+        """The hashed ids of some rows. They are kept, since finding them reads all text and narrowing should not."""
         statement = f"SELECT hash(example_id) FROM examples WHERE {condition}"
         return self._kept_matches.get(repr((condition, values)), lambda: self._select(statement, values))
 
@@ -93,21 +98,31 @@ class Table:
     def tally(self, query: Query, finding: Finding | None) -> list[dict[str, Any]]:
         """For each split and step: the rows, the share of them that are right, and their mean score."""
         sql = Sql(self.kinds)
-        source, tables = self._source(query, sql, finding)
         means = f'avg({sql.finite("correct")}) AS "right", avg({sql.finite(self._score)}) AS score'
-        statement = f"SELECT split, step, count(*) AS count, {means} {source} GROUP BY split, step ORDER BY 2, 1"
-        return self._select(statement, sql.values, **tables).to_pylist()
+        selected = f"split, step, count(*) AS count, {means}"
+        return self._ask(query, finding, selected, "GROUP BY split, step ORDER BY 2, 1").to_pylist()
 
     def page(self, query: Query, finding: Finding | None) -> tuple[int, list[Row]]:
         """The number of matching rows, and those asked for. Text is read only for the latter."""
+        if query.id is not None:
+            rows = self.rows([query.id], query.whole)
+            return len(rows), rows
+        start, most = query.offset - query.offset % _SORTED_AT_ONCE, _SORTED_AT_ONCE + MAX_ROWS
+        order = Sql(self.kinds).order(query)
+        ids = self._ask(query, finding, "example_id", f"ORDER BY {order} LIMIT {most} OFFSET {start}")["example_id"]
+        total = len(ids) if start == 0 and len(ids) < most else self._count(query, finding)
+        return total, self.rows(ids.slice(query.offset - start, query.limit).to_pylist(), query.whole)
+
+    def rows(self, ids: Sequence[str], whole: bool = False) -> list[Row]:
+        """Those that the table has, in the order given."""
         sql = Sql(self.kinds)
-        source, tables = self._source(query, sql, finding)
-        total = self._select(f"SELECT count(*) AS count {source}", sql.values, **tables)["count"][0].as_py()
-        statement = f"SELECT example_id {source} ORDER BY {sql.order(query)} LIMIT {query.limit} OFFSET {query.offset}"
-        ids = self._select(statement, sql.values, **tables)["example_id"].to_pylist()
-        sql = Sql(self.kinds)
-        found = {row["id"]: row for row in self._rows(sql.one_of("example_id", ids), sql, query.whole)}
-        return total, [found[example] for example in ids]
+        found = {row["id"]: row for row in self._rows(sql.one_of("example_id", ids), sql, whole)}
+        return [found[example] for example in ids if example in found]
+
+    def _count(self, query: Query, finding: Finding | None) -> int:
+        if finding or query.search or Sql(self.kinds).filters(query) or query.where:
+            return self._ask(query, finding, "count(*) AS count")["count"][0].as_py()
+        return sum(row["count"] for row in self.steps)
 
     def at(self, split: str, steps: Sequence[int], limit: int) -> list[Row]:
         """The first ``limit`` rows of each of some steps, whole."""
@@ -142,6 +157,7 @@ class Table:
 
 def examples_table(run: Run) -> Table:
     connection, columns = run.connect_with_columns()
+    connection.execute("SET GLOBAL parquet_metadata_cache = true")
     structures = {column.name: column.structure for column in columns if column.structure}
     return Table(run, connection, {column.name: column.kind for column in columns}, structures)
 

@@ -1,23 +1,35 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support.readback import chromium
-from tests.viewer.pages import settle
+from tests.viewer.pages import address, settle
 
 
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with chromium() as browser:
         yield browser
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a URL. The test fails on a script error, or on a request for anything but the page and its own server."""
+def url_of(tmp_path):
+    """Gives the URL of some runs' page, as a "file" or from a "server"."""
+    with ExitStack() as servers:
+        yield lambda source, *runs: servers.enter_context(address(source, runs, tmp_path))
+
+
+@pytest.fixture
+def visit(browser, url_of):
+    """Opens a URL. The test fails on a script error, or on a request for anything but the page and its own server.
+
+    It asks for ``url_of`` so that the page closes before its server stops.
+    """
     page, faults, origins = browser.new_page(viewport={"width": 1400, "height": 1000}), [], []
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(30_000)
     page.on(
         "request", lambda request: request.url.startswith(("data:", "blob:", *origins)) or faults.append(request.url)
     )

@@ -120,7 +120,7 @@ def test_a_value_that_was_not_measured_is_a_gap_that_leads_to_its_examples(repor
     page = report(record(tmp_path, entries, [example(3, prompt="p", reward=reward) for reward in rewards]))
     assert lines(page, "reward") == {"train": [[1, 2, 3], [1, None, None]]}
     click_at(page, marker(page, "reward", 0, 1, "gaps"))
-    assert column(page, "reward") == ["NaN", "inf", "-inf", "None or NaN", "12,345.68"]
+    assert column(page, "reward") == ["NaN", "inf", "-inf", "None", "12,345.68"]
 
 
 def test_of_two_evaluations_at_one_step_the_point_opens_the_one_that_it_shows(report, tmp_path):
@@ -133,6 +133,14 @@ def test_of_two_evaluations_at_one_step_the_point_opens_the_one_that_it_shows(re
     assert column(click_at(page, marker(page, "reward", 0, 0)), "prompt") == ["round 2"]
     page = report(record(tmp_path / "pooled", [*pooled, (8, "eval", exact(2, eval_reward=9))]))
     assert column(click_at(page, marker(page, "reward", 0, 0)), "prompt") == ["eval_a", "eval_b"]
+
+
+def test_an_evaluation_can_be_clicked_where_a_dense_training_line_runs_through_it(report, tmp_path):
+    logs = [(step, "train", exact(1, kl=0.5 + math.sin(step) / 100)) for step in range(1, 3001)]
+    logs += [(step, "eval", exact(1, eval_kl=value)) for step, value in ((0, 0), (1500, 0.5), (3000, 1))]
+    page = report(record(tmp_path, logs, [example(1500, split, prompt=split) for split in ("train", "eval")]))
+    x, y = marker(page, "kl", 1, 1)
+    assert column(click_at(page, (x + 1, y + 1)), "prompt") == ["eval"]
 
 
 def test_thinning_is_stated_on_the_chart(report, tmp_path, monkeypatch):
@@ -177,3 +185,14 @@ def test_a_killed_run_and_an_empty_one(report, tmp_path):
         ("Compare", "needs every"),
     ]:
         expect(follow(page, page.get_by_role("link", name=tab)).locator(".empty")).to_contain_text(text)
+
+
+def test_a_chart_that_waited_for_plotly_can_be_clicked(visit, url_of, tmp_path):
+    url = url_of("server", record(tmp_path, [(7, "train", exact(1, kl=58.5))], [example(7, prompt="behind")]))
+    page, held = visit(url), []
+    page.route("**/plotly.js*", lambda route: held.append(route))
+    page.reload(wait_until="domcontentloaded")
+    expect(page.locator(".legend")).to_contain_text("58.5")
+    settle(page)
+    held[0].continue_()
+    assert column(click_at(page, marker(page, "kl", 0, 0)), "prompt") == ["behind"]

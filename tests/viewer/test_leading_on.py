@@ -50,18 +50,27 @@ def shown(page):
 
 def test_a_click_where_four_lines_share_a_step_opens_that_lines_examples(visit, site):
     page = visit(site.url)
-    names = list(pages.lines(page, "completions/mean_length"))
+    names = list(pages.lines(page, "reward"))
     assert names == ["first · train", "first · eval", "second · train", "second · eval"]
     for line, (run, split, steps) in enumerate(
-        (r, *s) for r in (0, 1) for s in [("train", range(5, 9)), ("eval", [8])]
+        (r, *s) for r in (0, 1) for s in [("train", range(13, 17)), ("eval", [16])]
     ):
-        click_at(page, marker(page, "completions/mean_length", line, 1))
+        click_at(page, marker(page, "reward", line, -1))
         behind = [one for one in site.examples[run] if one.split == split and one.step in steps]
         assert shown(page) == tags(texts(behind, bool))
         page.go_back()
         while "#examples" in page.url:
             page.go_back()
         assert settle(page).locator("header [aria-current]").inner_text() == "Overview"
+
+
+def test_earlier_and_later_go_from_log_to_log(visit, site):
+    page = visit(site.url, "examples?run=1&split=train&from=5&to=8")
+    assert set(whole_column(follow(page, page.get_by_text("Earlier")), "step")) == set("1234")
+    assert page.get_by_text("Earlier").count() == 0
+    visit(site.url, "examples?run=1&split=eval&from=0&to=0")
+    behind = texts(site.examples[1], lambda one: (one.split, one.step) == ("eval", 8))
+    assert shown(follow(page, page.get_by_text("Later"))) == tags(behind)
 
 
 def test_a_hover_shows_the_values_of_one_step(visit, site):
@@ -179,10 +188,10 @@ def test_the_map_has_each_prompts_solve_rate_and_leads_to_its_history(visit, sit
             rates.setdefault(one.cells["prompt"].text, [0, 0, 0])[one.step // 8] += one.cells["correct"] / 4
     drawn = card(page, "prompts").locator(".canvas").evaluate("canvas => canvas.data[0].z")
     assert dict(zip(page.locator(".prompt > :first-child").all_text_contents(), drawn, strict=True)) == rates
-    never = [prompt for prompt, own in rates.items() if not any(own)]
-    follow(page, page.locator(".chip", has_text=f"{len(never)} never solved"))
+    newly = [prompt for prompt, own in rates.items() if own[-1] and not own[0]]
+    follow(page, page.locator(".chip", has_text=f"{len(newly)} newly solved"))
     follow(page, page.locator(".picked"))
-    assert page.locator('[data-column="prompt"] .prose').text_content() in never
+    assert page.locator('[data-column="prompt"] .prose').text_content() in newly
 
 
 def test_two_runs_are_compared_with_their_flipped_prompts_side_by_side(visit, site):
@@ -197,6 +206,9 @@ def test_two_runs_are_compared_with_their_flipped_prompts_side_by_side(visit, si
     assert gains[prompt.text_content()] == max(gains.values())
     assert (a.text_content()[:3], b.text_content()[:3]) == ("(0.", "(1.")
     assert a.bounding_box()["y"] == b.bounding_box()["y"]
+    last = [one for one in site.examples[1] if (one.split, one.step) == ("eval", 16)]
+    follow(page, page.get_by_role("link", name="topic_02"))
+    assert shown(page) == tags(texts(last, lambda one: one.cells["slice"] == "topic_02"))
 
 
 def test_random_filters_and_orders_give_the_rows_that_python_does(visit, site):

@@ -36,12 +36,19 @@ export function markedPieces(pieces, search) {
 export const marked = (text, search) => markedPieces([text], search)[0];
 
 /** A few lines of a text: those around its first match, or else its two ends, where questions and answers are. */
-export function excerpt(text, search, size = 200) {
-  const whole = (start, stop) => text.slice(start, stop).replace(/^[\udc00-\udfff]|[\ud800-\udbff]$/gu, "");
+export function excerpt(whole, search, size = 200) {
+  // A system message is mostly the same in every row.
+  const text = hasMatch(whole, search) ? whole : whole.replace(/^system: [^]*?\n(?=user: )/, "… ");
   if (text.length <= size) return marked(text, search);
   const [match] = matchesIn(text, search);
-  if (!match) return [whole(0, size * 0.4), h("span.soft", {}, " … "), whole(-size * 0.6)];
-  const start = Math.max(0, match[0] - size / 4);
-  const stop = Math.max(start + size, match[1]);
-  return [start > 0 && "…", marked(whole(start, stop), search), stop < text.length && "…"];
+  if (!match) return [text.slice(0, edge(text, size * 0.4, -1)), h("span.soft", {}, " … "), text.slice(edge(text, text.length - size * 0.6, 1))];
+  const start = edge(text, Math.max(0, match[0] - size / 4), -1);
+  const stop = edge(text, Math.max(start + size, match[1]), 1);
+  return [start > 0 && "…", marked(text.slice(start, stop), search), stop < text.length && "…"];
+}
+
+/** A place to cut at or just past `index`, in the direction `way`: between words if it can, and never within a character. */
+function edge(text, index, way) {
+  const near = Array.from({ length: 12 }, (_, i) => Math.round(index) + way * i);
+  return near.find((at) => at === 0 || /\s/.test(text[at] ?? " ")) ?? near.find((at) => !/[\udc00-\udfff]/.test(text[at])) ?? near[0];
 }

@@ -6,6 +6,7 @@ import { ALARM, stroke } from "charts/looks";
 
 const MOST_TIP_LINES = 10;
 const MOST_BOLD_LINES = 20;
+const MOST_HEAD_START = 4;
 /** Where gaps and alerts are marked, as shares of the chart's height. */
 const [GAP_HEIGHT, ALERT_HEIGHT] = [0.025, 0.975];
 
@@ -82,7 +83,9 @@ function pointAt(pointer, lines) {
     const left = pointer.leftOf(step);
     const top = line.y[index] === null ? pointer.height * (1 - GAP_HEIGHT) : pointer.topOf(line.y[index]);
     const isInView = left >= 0 && left <= pointer.width && top >= 0 && top <= pointer.height;
-    const distance = Math.hypot(left - pointer.left, top - pointer.top);
+    // Without this head start, an evaluation's point could not be hit where a dense training line runs through it.
+    const headStart = Math.min(MOST_HEAD_START, pointer.width / line.x.length / 2);
+    const distance = Math.hypot(left - pointer.left, top - pointer.top) - headStart;
     if (isInView && (!best || distance < best.distance)) best = { distance, line, lineIndex, index, ring: [left, top] };
   }));
   if (!best) return null;

@@ -4,7 +4,7 @@ import { fill, h } from "base/dom";
 import { go } from "base/route";
 
 const MARGIN = { l: 48, r: 12, t: 8, b: 24 };
-const AXIS = { gridcolor: "rgba(128, 138, 158, 0.16)", zeroline: false, exponentformat: "SI", nticks: 7 };
+const AXIS = { gridcolor: "rgba(128, 138, 158, 0.16)", zeroline: false, exponentformat: "SI", nticks: 7, ticklabelstandoff: 3 };
 /** A double click, which resets the zoom, begins as a click. */
 const DOUBLE_CLICK_MILLISECONDS = 350;
 
@@ -21,12 +21,15 @@ const library = new Promise((resolve) => {
 export class Plot {
   constructor(id, size = "") {
     this.id = id;
+    this.draws = 0;
     this.canvas = h("div.canvas");
     this.ring = h("i.ring", { hidden: true });
     this.reset = h("button.reset", { hidden: true, onclick: (event) => this.resetZoom(event) }, "Reset zoom");
     this.node = h(`div.plot.${size}`, {
       onmousemove: (event) => this.hover(event),
       onmouseleave: () => this.hover(null),
+      // Some releases of Plotly make up the click that follows, without the browser's count.
+      onmousedown: (event) => (this.isSecondClick = event.detail > 1),
       onclick: (event) => this.click(event),
     }, this.canvas, this.ring, this.reset);
     new ResizeObserver(() => this.width !== this.node.clientWidth && this.draw()).observe(this.node);
@@ -51,6 +54,8 @@ export class Plot {
     this.reset.hidden = !zoom;
     await Plotly.react(this.canvas, traces, {
       ...layout,
+      // After a redraw that changes nothing, Plotly forgets an automatic range, and clicks would miss.
+      datarevision: ++this.draws,
       width: this.width,
       height: this.node.clientHeight,
       margin: MARGIN,
@@ -63,12 +68,16 @@ export class Plot {
       xaxis: { ...AXIS, ...structuredClone(layout.xaxis), ...(zoom && { range: [...zoom.x] }) },
       yaxis: { ...AXIS, ...structuredClone(layout.yaxis), ...(zoom && { range: [...zoom.y] }) },
     }, { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false });
-    if (isFirst) this.canvas.on("plotly_relayout", () => this.keepZoom());
+    if (isFirst) this.canvas.on("plotly_relayout", (change) => Object.keys(change).length && this.keepZoom());
+  }
+
+  get ranges() {
+    const { xaxis, yaxis } = this.canvas.layout;
+    return { x: [...xaxis.range], y: [...yaxis.range] };
   }
 
   keepZoom() {
-    const { xaxis, yaxis } = this.canvas.layout;
-    zooms.set(this.id, { x: [...xaxis.range], y: [...yaxis.range] });
+    zooms.set(this.id, this.ranges);
     this.reset.hidden = false;
   }
 
@@ -83,7 +92,7 @@ export class Plot {
     const box = this.node.getBoundingClientRect();
     const [width, height] = [box.width - MARGIN.l - MARGIN.r, box.height - MARGIN.t - MARGIN.b];
     const [left, top] = [event.clientX - box.left - MARGIN.l, event.clientY - box.top - MARGIN.t];
-    const [[x0, x1], [y0, y1]] = [this.canvas.layout.xaxis.range, this.canvas.layout.yaxis.range];
+    const { x: [x0, x1], y: [y0, y1] } = this.ranges;
     return {
       left, top, width, height,
       x: x0 + ((x1 - x0) * left) / width,
@@ -121,9 +130,7 @@ export class Plot {
   click(event) {
     clearTimeout(this.pendingClick);
     const isZoomed = zooms.has(this.id);
-    const isSecond = event.timeStamp - this.lastClick < DOUBLE_CLICK_MILLISECONDS;
-    this.lastClick = event.timeStamp;
-    if (isSecond) return this.resetZoom(event);
+    if (this.isSecondClick) return this.resetZoom(event);
     const href = this.targetOf(event)?.href;
     if (href) this.pendingClick = setTimeout(() => go(href), isZoomed ? DOUBLE_CLICK_MILLISECONDS : 0);
   }

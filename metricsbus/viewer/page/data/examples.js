@@ -5,7 +5,6 @@ import { chosenRun } from "data/runs";
 import { cellsOf } from "data/select";
 import { ask } from "data/source";
 
-export const TEXTS = ["prompt", "completion", "chosen", "rejected"];
 /** Columns that say where a row belongs, and so are not searched. */
 export const PLACES = ["step", "split", "evaluation", "prompt_id", "dataset_row"];
 /** A log has slices for this many values. */

@@ -3,7 +3,7 @@
 import { here } from "base/route";
 import { ask, isLive } from "data/source";
 
-const POLL_MILLISECONDS = 2000;
+const [POLL_MILLISECONDS, LONGEST_REST_MILLISECONDS] = [2000, 30000];
 
 /** Each has its index, name, charts, alerts and notes; see RunData.summary in viewer/run_data.py. */
 export const runs = [];
@@ -38,15 +38,19 @@ export function follow(node, update) {
 
 export const updateAll = () => Promise.all([...document.querySelectorAll("[data-follows]")].map((node) => updates.get(node)()));
 
+/** A long run is slow to read, so the rests grow with it: the server may share its machine with the training. */
 export async function watchRuns(onState) {
+  let rest = 0;
   while (isLive) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+    await new Promise((resolve) => setTimeout(resolve, Math.max(POLL_MILLISECONDS, rest)));
     if (document.hidden) continue;
+    const started = performance.now();
     try {
       if (await readRuns()) await updateAll();
       onState(null);
     } catch (error) {
       onState(error);
     }
+    rest = Math.min(LONGEST_REST_MILLISECONDS, 3 * (performance.now() - started));
   }
 }

@@ -2,6 +2,8 @@
 
 import { grouped } from "base/dom";
 
+export const TEXTS = ["prompt", "completion", "chosen", "rejected"];
+
 /** A row's cells as a Map. JSON has no NaN or inf, so they travel as {"number": "NaN"}. */
 export function cellsOf(row) {
   return new Map(Object.entries(row.cells).map(([name, cell]) => [name, cell?.number ? Number(cell.number) : cell]));
@@ -34,11 +36,12 @@ export function matching(rows, { id, where = [], search, within = [], finding })
   ));
 }
 
-/** Numbers come before text, NaN is the largest number, and empty cells are last in either direction. */
+/** The TEXTS sort as written. Elsewhere numbers come before text, NaN is the largest number, and empty cells are last in either direction. */
 export function sorted(rows, { sort = "step", descending }) {
   const order = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
   const keyed = rows.map((row) => {
     const cell = row.values.get(sort);
+    if (TEXTS.includes(sort)) return { row, missing: cell == null, kind: 0, value: cell };
     const value = asNumber(cell);
     const kind = !Number.isNaN(value) ? 0 : typeof cell === "number" ? 1 : 2;
     return { row, missing: cell == null, kind, value: kind === 2 ? String(cell).toLowerCase() : value };

@@ -3,7 +3,8 @@
 import { menu } from "base/controls";
 import { h } from "base/dom";
 import { changed, go, here, link } from "base/route";
-import { PLACES, TEXTS } from "data/examples";
+import { PLACES } from "data/examples";
+import { TEXTS } from "data/select";
 import { conversation, folded, picture, prose } from "reading/conversation";
 import { valueOf } from "reading/sheet";
 import { colouredTokens, scaleKey, scoresIn } from "reading/tokens";

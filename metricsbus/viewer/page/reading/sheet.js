@@ -4,7 +4,7 @@ import { h } from "base/dom";
 import { cellText } from "base/format";
 import { changed, go } from "base/route";
 import { excerpt, hasMatch } from "base/text";
-import { TEXTS } from "data/examples";
+import { TEXTS } from "data/select";
 
 const FIRST = ["step", "split", ...TEXTS, "reward", "margin", "correct", "advantage", "length"];
 const LAST = ["group", "dataset_row", "prompt_id"];
@@ -24,6 +24,9 @@ export function sheet(table, rows, query, search, linkTo) {
   const isLong = (name) => TEXTS.includes(name) || rows.some((row) => row.cells.get(name)?.length > 40);
   const classes = new Map(columns.map(({ name, kind }) => [name, isLong(name) ? "long" : kind === "text" ? "" : "number"]));
 
+  // The first format stored a NaN as it did None.
+  const unscored = table.base.table === "samples" ? "None or NaN" : "None";
+
   function heading({ name }) {
     const order = query.sort !== name ? null : query.descending ? "descending" : "ascending";
     const href = changed({ sort: name, order: order === "ascending" ? "descending" : null, offset: null });
@@ -35,7 +38,7 @@ export function sheet(table, rows, query, search, linkTo) {
     const shownSearch = search && typeof value === "string" && hasMatch(value, search) && query.within.includes(name) ? search : null;
     if (name === "step") return h("td.number", {}, h("a", { href, "aria-label": "Open this row" }, cellText(value)));
     const isUnscored = value == null && name === table.score;
-    return h(`td.${classes.get(name)}`, {}, h("div", {}, isUnscored ? h("span.broken", { title: "The reward was None or NaN" }, "None or NaN") : valueOf(name, value, shownSearch)));
+    return h(`td.${classes.get(name)}`, {}, h("div", {}, isUnscored ? h("span.broken", {}, unscored) : valueOf(name, value, shownSearch)));
   }
 
   return h("div.sheet", {}, h("table", {},

@@ -12,11 +12,16 @@ import { folded, prose } from "reading/conversation";
 const MOST_FLIPPED = 1000;
 const hasExamples = (run) => run.tables.includes("examples");
 
-export async function compare(params) {
+/** The two runs that a URL names. Without a second run of the same method, the first is compared with itself. */
+export function comparedRuns(params) {
   const suitable = shownRuns().filter(hasExamples);
-  if (!suitable.length) return empty("A comparison needs every example, and no shown run has kept them.");
   const a = runs[params.a] ?? suitable[0];
-  const b = runs[params.b] ?? suitable.find((run) => run !== a && run.method === a.method) ?? a;
+  return [a, runs[params.b] ?? suitable.find((run) => run !== a && run.method === a.method) ?? a];
+}
+
+export async function compare(params) {
+  const [a, b] = comparedRuns(params);
+  if (!a) return empty("A comparison needs every example, and no shown run has kept them.");
   const details = { run: a.index, other: b.index, step: numberOf(params.step_a), other_step: numberOf(params.step_b), split: params.split, limit: numberOf(params.limit) };
   const result = await ask("comparison", details).catch((error) => ({ error }));
   const [tableA, tableB] = await Promise.all([a, b].map((run) => ask("table", { run: run.index, table: "examples" })));
@@ -51,13 +56,19 @@ function findings(result, sides, way) {
     notes(result.notes),
     h("div.pair", {},
       result.slices.length > 0 && listCard("By slice, largest change first", result.slices.map((row) => (
-        [row.slice, h(row.moved ? "b" : "span", {}, signed(row.difference)), `${row.stderr == null ? "" : `± ${number(row.stderr, 2)}, `}n = ${number(row.prompts)}`]
+        [sliceLink(row.slice, result, sides.b), h(row.moved ? "b" : "span", {}, signed(row.difference)), `${row.stderr == null ? "" : `± ${number(row.stderr, 2)}, `}n = ${number(row.prompts)}`]
       ))),
       result.config.length > 0 && listCard("Settings that differ", result.config.map((row) => [row.key, JSON.stringify(row.a), JSON.stringify(row.b)]))),
     h("div.chips", {}, ["better", "worse"].map((name) => h("a.chip", { "href": changed({ way: name }), "aria-current": name === way && "true" }, h("b", {}, number(result[name])), ` got ${name}`))),
     flipped.map((row) => flip(row, result, sides, sideName)),
     hasMore && h("p.more", {}, `These are the ${number(flipped.length)} largest changes. `, isLive && more > flipped.length && h("a", { href: changed({ limit: more }) }, "Show more")),
   ];
+}
+
+/** In training, each prompt is compared at a step of its own, so the link is to all steps so far. */
+function sliceLink(slice, { split, b: { step } }, run) {
+  const where = [["slice", "=", slice]];
+  return h("a", { href: link("examples", { run: run.index, split, from: split === "train" ? null : step, to: step, where }) }, slice);
 }
 
 const listCard = (title, rows) => card(title, h("div.list", {}, rows.map((cells) => cells.map((cell) => h("span", {}, cell)))));

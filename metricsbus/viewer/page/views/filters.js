@@ -4,7 +4,7 @@ import { menu, named } from "base/controls";
 import { h, unique } from "base/dom";
 import { number, stepsText } from "base/format";
 import { changed, go, link, numberOf } from "base/route";
-import { searchedColumns } from "data/examples";
+import { behind, searchedColumns } from "data/examples";
 import { runs } from "data/runs";
 
 const TESTS = ["=", "≠", "<", "≤", ">", "≥", "contains", "is missing", "is not finite"];
@@ -53,11 +53,24 @@ function filterText([name, test, value]) {
   return [name, test, typeof value === "number" ? number(value) : value].filter((part) => part != null).join(" ");
 }
 
+/** Leads from one log's examples to those of the log before or after it, under the same filters. */
+function stepArrows(table, params) {
+  if (params.split == null || params.to == null) return null;
+  const stored = table.steps.filter(({ split }) => split === params.split).map(({ step }) => step);
+  const isWindow = params.split === "train" && table.run.windowEnds.length > 0;
+  const ends = isWindow ? table.run.windowEnds : stored;
+  const where = filtersOf(params).filter(([name]) => name !== "evaluation");
+  const arrow = (text, step) => step != null && h("a.chip", { href: narrowed(behind(table.run, params.split, step, where)) }, text);
+  const last = Number(params.to);
+  return [arrow("← Earlier", ends.findLast((end) => end < last)), arrow("Later →", ends.find((end) => end > last))];
+}
+
 export function filterChips(table, params, finding) {
   const chip = (text, href) => h("a.chip.on", { href, title: "Remove this filter" }, text);
   const filters = filtersOf(params);
   return h("div.chips", {},
     (params.from ?? params.to) != null && chip(stepsText(numberOf(params.from), numberOf(params.to)), narrowed({ from: null, to: null })),
+    stepArrows(table, params),
     params.q != null && chip(`“${params.q}”`, narrowed({ q: null })),
     params.finding != null && chip(finding?.title ?? "an earlier finding", narrowed({ finding: null })),
     filters.map((filter, index) => chip(filterText(filter), withFilters(filters.toSpliced(index, 1)))),

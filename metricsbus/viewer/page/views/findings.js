@@ -6,8 +6,9 @@ import { counted, number, percent } from "base/format";
 import { link } from "base/route";
 import { excerpt, literal } from "base/text";
 import { colour } from "charts/looks";
+import { afterFirstCharts, askAhead } from "data/ahead";
 import { follow, runs } from "data/runs";
-import { ask, isLive } from "data/source";
+import { ask } from "data/source";
 
 const RETRY_MILLISECONDS = 1000;
 const SHOWN_AT_FIRST = 3;
@@ -43,7 +44,9 @@ export function findingsCard(run) {
           const wasOpen = Boolean(body.querySelector("details[open]"));
           fill(body, answer.error ? failure(new Error(answer.error)) : contents(run, answer, wasOpen));
           node.dataset.drawn = "";
-          warmUp(run, answer);
+          for (const { id } of answer.patterns?.slice(0, SHOWN_AT_FIRST) ?? []) {
+            askAhead("tally", { run: run.index, table: "examples", finding: id });
+          }
         }
         isOutdated = outdated && node.isConnected;
       }
@@ -52,23 +55,8 @@ export function findingsCard(run) {
     }
     isAsking = false;
   }
-  // After the first charts, which must not wait for it.
-  setTimeout(update, isLive && !warmed.has(run) ? RETRY_MILLISECONDS : 0);
+  afterFirstCharts.then(() => setTimeout(update));
   return follow(node, () => void update());
-}
-
-const warmed = new Set();
-
-/** Has the server work out, one by one, what the reader is likely to open next. A click will report any error. */
-async function warmUp(run, { patterns = [] }) {
-  if (!isLive || warmed.has(run) || !run.tables.includes("examples")) return;
-  warmed.add(run);
-  const base = { run: run.index, table: "examples" };
-  try {
-    const { splits } = await ask("table", base, true);
-    await ask("prompt_map", { run: run.index, split: splits[0] }, true);
-    for (const { id } of patterns.slice(0, SHOWN_AT_FIRST)) await ask("examples", { ...base, finding: id, limit: 0 }, true);
-  } catch {}
 }
 
 function contents(run, answer, isOpen) {

@@ -3,8 +3,9 @@
 import { failure } from "base/controls";
 import { fill, h } from "base/dom";
 import { here } from "base/route";
+import { askAhead } from "data/ahead";
 import { readRuns, watchRuns } from "data/runs";
-import { compare } from "views/compare";
+import { compare, comparedRuns } from "views/compare";
 import { curves } from "views/curves";
 import { example, group } from "views/example";
 import { examples } from "views/examples";
@@ -46,12 +47,23 @@ async function show() {
   main.setAttribute("aria-busy", false);
 }
 
+/** The first view of the other tabs. */
+async function prepareTabs() {
+  const [a, b] = comparedRuns({});
+  if (!a) return;
+  askAhead("examples", { run: a.index, table: "examples", sort: "step", descending: true, limit: 0 });
+  const table = await askAhead("table", { run: a.index, table: "examples" });
+  if (table?.splits.length) askAhead("prompt_map", { run: a.index, split: table.splits[0] });
+  askAhead("comparison", { run: a.index, other: b.index });
+}
+
 try {
   history.scrollRestoration = "manual";
   await readRuns();
   addEventListener("hashchange", show);
   await show();
   watchRuns(showConnection);
+  prepareTabs();
 } catch (error) {
   fill(main, failure(error)).setAttribute("aria-busy", false);
 }

@@ -42,6 +42,6 @@ export function overview() {
     fill(more, shownKeys().length > keys.length && h("a", { href: link("curves") }, `${counted(shownKeys().length - keys.length, "more curve")} →`));
   }
   update();
-  fill(insights, shownRuns().map((run) => [findingsCard(run), timeCard(run)]));
+  fill(insights, shownRuns().map(findingsCard), shownRuns().map(timeCard));
   return follow(h("div", {}, alerts, remarks, h("div.overview", {}, h("div", {}, curves, more), insights)), update);
 }
