@@ -10,6 +10,7 @@ import numpy as np
 
 from metricsbus.viewer.report import write_report
 from tests.support.readback import chromium
+from tests.viewer import pages
 from tests.viewer.runs import exact, record
 
 STEPS, KEYS, ROWS, TOKENS = 10_000, 40, 32, 256
@@ -36,7 +37,7 @@ def entries():
 
 
 def measure() -> dict:
-    """Opening ends when the charts in view are drawn and the latest sample table is filled. Each is a cold start."""
+    """Opening ends when the overview's four charts are drawn. Each is a cold start."""
     with tempfile.TemporaryDirectory() as folder:
         run = record(Path(folder, "run"), entries())
         start = time.perf_counter()
@@ -47,15 +48,14 @@ def measure() -> dict:
                 page = browser.new_page(viewport={"width": 1440, "height": 900})
                 start = time.perf_counter()
                 page.goto(report.as_uri())
-                page.wait_for_selector("body[data-ready] .scatterlayer .trace", state="attached")
+                page.wait_for_function("document.querySelectorAll('.chart[data-drawn]').length >= 4")
                 opened.append(time.perf_counter() - start)
-                assert page.locator("#rows tbody tr").count() == ROWS
-                page.click('[data-tab="samples"]')
+                notes = page.locator(".note").first.text_content()
+                pages.follow(page, page.get_by_role("link", name="Examples", exact=True))
                 start = time.perf_counter()
-                page.fill("#search", "tea")
-                page.wait_for_selector('#rows[aria-busy="false"]')
+                pages.search(page, "tea")
                 searched.append(time.perf_counter() - start)
-                notes = page.locator("#notes").text_content()
+                assert page.locator(".sheet mark").count() >= 50
         return {
             "steps": STEPS,
             "record_mb": round(sum(file.stat().st_size for file in run.rglob("*.jsonl")) / 1e6, 1),

@@ -25,11 +25,13 @@ export function searchedColumns(table) {
 
 /** What a URL asks of a table. A search starts at its first step, and anything else at the last. */
 export function queryOf(params, table) {
+  // `upto` is where a live run ended when the list was first shown. Later rows would shift its pages.
+  const hasGrown = table.steps.at(-1)?.step > (numberOf(params.upto) ?? Infinity);
   return {
     ...table.base,
     splits: params.split == null ? null : splitsOf(params.split, table.splits),
     first_step: numberOf(params.from),
-    last_step: numberOf(params.to),
+    last_step: numberOf(params.to ?? (hasGrown ? params.upto : null)),
     where: JSON.parse(params.where ?? "[]"),
     finding: params.finding,
     search: params.q,
@@ -59,7 +61,8 @@ export function behind(run, split, step, where = []) {
 
 /** The filter for one slice. The run's own slice_by is the column "slice", and "other" is the values past the limit. */
 export function sliceFilter(run, column, value, values) {
-  const name = column === run.sliceBy || run.slices.every((chart) => chart.column !== run.sliceBy) && run.sliceBy ? "slice" : column;
+  const isNamedInLogs = run.slices.some((chart) => chart.column === run.sliceBy);
+  const name = run.sliceBy && (column === run.sliceBy || !isNamedInLogs) ? "slice" : column;
   const isRest = value === "other" && values.length > MOST_SLICES;
   return isRest ? [name, "is none of", values.filter((each) => each !== value)] : [name, "=", value];
 }

@@ -12,6 +12,8 @@ import { cautions } from "views/examples";
 import { findingOf, phraseOf } from "views/findings";
 
 export const MOST_SIDE_BY_SIDE = 64;
+/** The most that the server sends at once. */
+const MOST_ROWS = 1000;
 
 addEventListener("keydown", (event) => {
   const isPlain = !(event.altKey || event.ctrlKey || event.metaKey || event.shiftKey || event.target.matches("input, select"));
@@ -34,9 +36,11 @@ function historyButton(table, { cells }) {
 /** Links to the rows before and after this one in the list that it was opened from. */
 async function neighbours(table, params) {
   if (params.at == null) return null;
-  // The list may have grown at its top since, so the row is looked for among those around its place.
   const offset = Math.max(0, Number(params.at) - 1);
-  const { total, rows } = await examples({ ...queryOf(params, table), offset, limit: 3 });
+  const rowsFrom = (limit) => examples({ ...queryOf(params, table), offset, limit });
+  let { total, rows } = await rowsFrom(3);
+  // Ranks write at different times, so rows of the list's own steps may have pushed this one down since.
+  if (rows[params.at - offset]?.id !== params.id) ({ total, rows } = await rowsFrom(MOST_ROWS));
   const index = rows.findIndex((row) => row.id === params.id);
   if (index < 0) return null;
   const button = (text, key, i) => (

@@ -3,7 +3,7 @@
 import { empty, notes, pager } from "base/controls";
 import { fill, h } from "base/dom";
 import { counted, number, percent, stepsText } from "base/format";
-import { changed, link } from "base/route";
+import { changed, link, numberOf, remember } from "base/route";
 import { tallyChart } from "charts/tally";
 import { examples as findExamples, queryOf, tableOf } from "data/examples";
 import { follow } from "data/runs";
@@ -16,9 +16,13 @@ const PAGE = 50;
 
 export const nounOf = (table) => (table.base.table === "samples" ? "sampled row" : "example");
 
-export async function examples(params) {
-  const table = await tableOf(params);
+export async function examples(given) {
+  const url = location.hash;
+  const table = await tableOf(given);
   if (!table.base) return [h("div.tools", {}, runMenu(table.run, "examples")), empty("This run has no examples and no sampled rows.")];
+  const upto = given.upto ?? (isLive && given.to == null ? table.steps.at(-1)?.step : null);
+  if (location.hash === url) remember({ upto });
+  const params = { ...given, upto };
   const finding = await findingOf(table.run, params.finding);
   const query = { ...queryOf(params, table), offset: Number(params.offset ?? 0), limit: PAGE };
   const { total, rows } = await findExamples(query);
@@ -35,7 +39,7 @@ export async function examples(params) {
     h("div.tools", {},
       h("b", { role: "status" }, counted(total, nounOf(table))),
       isSearch && !query.where.length && scope.held > 0 && h("span.soft", {}, `${percent(total / scope.held)} of ${number(scope.held)}`),
-      newRowsNotice(table, query, scope),
+      isLive && newRowsNotice(table, { ...query, last_step: numberOf(params.to) }, scope),
       pager(query.offset, PAGE, total)),
     rows.length ? sheet(table, rows, query, params.q ?? phraseOf(finding), linkTo) : nothing(table, query),
     rows.length > 10 && h("div.tools", {}, pager(query.offset, PAGE, total)),
@@ -77,9 +81,14 @@ function nothing(table, query) {
 /** New rows would move those being read, so they wait until the reader asks. */
 function newRowsNotice(table, query, shown) {
   const node = h("span");
-  return !isLive ? null : follow(node, async () => {
-    const more = rowsIn(await ask("table", table.base), query).count - shown.count;
-    const refresh = () => dispatchEvent(new HashChangeEvent("hashchange"));
+  function refresh() {
+    remember({ upto: null });
+    dispatchEvent(new HashChangeEvent("hashchange"));
+  }
+  function update(latest) {
+    const more = rowsIn(latest, query).count - shown.count;
     fill(node, more !== 0 && h("button.fresh", { onclick: refresh }, more > 0 ? `${number(more)} new: refresh` : "The run changed: refresh"));
-  });
+  }
+  update(table);
+  return follow(node, async () => update(await ask("table", table.base)));
 }

@@ -9,7 +9,7 @@ import { runs } from "data/runs";
 
 const TESTS = ["=", "≠", "<", "≤", ">", "≥", "contains", "is missing", "is not finite"];
 const takesValue = (test) => test !== "is missing" && test !== "is not finite";
-const narrowed = (params) => changed({ ...params, offset: null });
+const narrowed = (params) => changed({ ...params, offset: null, upto: null });
 const filtersOf = (params) => JSON.parse(params.where ?? "[]");
 const withFilters = (filters) => narrowed({ where: filters.length ? filters : null });
 
@@ -30,7 +30,7 @@ export function filterTools(table, params) {
   return h("div.tools", {},
     h("form.search", { onsubmit }, search, h("button", {}, "Search")),
     menu("In", [["", "any text"], ...named(searchedColumns(table))], params.in ?? "", choose("in")),
-    runMenu(table.run, "examples", { ...params, offset: null, finding: null }),
+    runMenu(table.run, "examples", { ...params, offset: null, upto: null, finding: null }),
     menu("Split", [["", "all"], ...named(unique([...table.splits, params.split].filter(Boolean)))], params.split ?? "", choose("split")),
     table.run.tables.length > 1 && menu("Rows", tables, table.base.table, (name) => go(narrowed({ table: name, finding: null }))));
 }
