@@ -110,7 +110,7 @@ def test_sixty_slices_are_ranked_and_each_can_be_picked_out_and_every_view_fits_
     ]
     for name in clicks:
         follow(page, page.get_by_role("link", name=name, exact=True).first)
-        assert page.evaluate("document.documentElement.scrollWidth") == 390, name
+        assert page.locator("html").evaluate("html => html.scrollWidth - html.clientWidth") == 0, name
 
 
 def test_a_value_that_was_not_measured_is_a_gap_that_leads_to_its_examples(report, tmp_path):

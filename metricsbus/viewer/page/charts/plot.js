@@ -7,6 +7,8 @@ const MARGIN = { l: 48, r: 12, t: 8, b: 24 };
 const AXIS = { gridcolor: "rgba(128, 138, 158, 0.16)", zeroline: false, exponentformat: "SI", nticks: 7, ticklabelstandoff: 3 };
 /** A double click, which resets the zoom, begins as a click. */
 const DOUBLE_CLICK_MILLISECONDS = 350;
+/** In pixels, as Plotly has it. */
+const SHORTEST_DRAG = 8;
 
 /** The zoom of each chart, which outlasts new data and a visit to another view. */
 const zooms = new Map();
@@ -29,7 +31,7 @@ export class Plot {
       onmousemove: (event) => this.hover(event),
       onmouseleave: () => this.hover(null),
       // Some releases of Plotly make up the click that follows, without the browser's count.
-      onmousedown: (event) => (this.isSecondClick = event.detail > 1),
+      onmousedown: (event) => (this.press = event),
       onclick: (event) => this.click(event),
     }, this.canvas, this.ring, this.reset);
     new ResizeObserver(() => this.width !== this.node.clientWidth && this.draw()).observe(this.node);
@@ -130,7 +132,9 @@ export class Plot {
   click(event) {
     clearTimeout(this.pendingClick);
     const isZoomed = zooms.has(this.id);
-    if (this.isSecondClick) return this.resetZoom(event);
+    // In Firefox a drag, which zooms, ends in a click.
+    if (Math.hypot(event.clientX - this.press?.clientX, event.clientY - this.press?.clientY) >= SHORTEST_DRAG) return;
+    if (this.press?.detail > 1) return this.resetZoom(event);
     const href = this.targetOf(event)?.href;
     if (href) this.pendingClick = setTimeout(() => go(href), isZoomed ? DOUBLE_CLICK_MILLISECONDS : 0);
   }
