@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from metricsbus.analysis.explain import explain
     from metricsbus.analysis.lists import drop_prompts
     from metricsbus.analysis.load import load_run
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
     from metricsbus.entry import Entry
     from metricsbus.layout import SequenceLayout
-    from metricsbus.recording.recorder import Recorder, current
+    from metricsbus.recorder import Recorder, current
     from metricsbus.sinks.base import Sink
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Sink",
     "current",
     "drop_prompts",
+    "explain",
     "load_run",
 ]
 
@@ -29,11 +31,12 @@ _HOMES = {
     "Entry": "entry",
     "MetricsBus": "bus.callback",
     "MetricsMixin": "bus.callback",
-    "Recorder": "recording.recorder",
+    "Recorder": "recorder",
     "SequenceLayout": "layout",
     "Sink": "sinks.base",
-    "current": "recording.recorder",
+    "current": "recorder",
     "drop_prompts": "analysis.lists",
+    "explain": "analysis.explain",
     "load_run": "analysis.load",
 }
 

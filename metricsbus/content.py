@@ -64,11 +64,38 @@ def content_of(value: Any, redact: Callable[[str], str], generated: bool = False
     return Content(whole, data, tuple(spans), images)
 
 
-def prompt_id(prompt: Any) -> str:
-    """A hash of the prompt's content, before redaction. It is the same in every run."""
+def prompt_id(prompt: Any, images: Any = None) -> str:
+    """A hash of the prompt's content and its pictures, before redaction. It is the same in every run."""
+    if images := _listed(images):
+        prompt = [prompt, *images]
     if not isinstance(prompt, str):
         prompt = json.dumps(_without_nones(_json_data(prompt, str, None)), sort_keys=True)
     return hashlib.blake2b(prompt.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def with_images(prompt: Any, images: Any) -> Any:
+    """The prompt as a chat that holds its dataset row's pictures: at its placeholders, or else before its text."""
+    waiting = _listed(images)
+    if not waiting or not (isinstance(prompt, str) or is_chat(prompt)):
+        return prompt
+
+    def filled(block: Any) -> Any:
+        is_placeholder = _is_media(block) and block["type"] == "image" and block.get("image") is None
+        return {"type": "image", "image": waiting.pop(0)} if is_placeholder and waiting else block
+
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    chat: list[dict[str, Any]] = [dict(turn) for turn in turns]
+    for turn in chat:
+        if isinstance(turn.get("content"), list):
+            turn["content"] = [filled(block) for block in turn["content"]]
+    if waiting:
+        turn = next((turn for turn in chat if turn["role"] == "user"), chat[0])
+        turn["content"] = [*({"type": "image", "image": image} for image in waiting), *_listed(turn.get("content"))]
+    return chat
+
+
+def _listed(value: Any) -> list[Any]:
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
 
 
 def is_chat(value: Any) -> bool:

@@ -38,7 +38,7 @@ class SequenceLayout:
         attention = fields.get("attention_mask")
         mask = torch.ones_like(first, dtype=torch.bool) if attention is None else attention != 0
         if not first.numel() or all(batch.get(name) is None for name in BOUNDARY_FIELDS):
-            return cls._by_row(mask)
+            return cls(mask, mask.shape[0])
 
         sequence_ids, positions = fields.get("seq_idx"), fields.get("position_ids")
         if sequence_ids is not None:
@@ -60,13 +60,9 @@ class SequenceLayout:
 
         per_row = starts.sum(1).tolist()  # the one read that every pack needs
         if attention is not None and max(per_row) <= 1:
-            return cls._by_row(mask)
+            return cls(mask, mask.shape[0])
         index = starts.flatten().cumsum(0).view(rows, -1) - 1
         return cls(mask, sum(per_row), index.masked_fill(~mask, sum(per_row)))
-
-    @classmethod
-    def _by_row(cls, mask: Tensor) -> "SequenceLayout":
-        return cls(mask, mask.shape[0])
 
     @cached_property
     def _index(self) -> Tensor:

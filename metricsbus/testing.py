@@ -8,9 +8,12 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from metricsbus.measures.context import Context
+from metricsbus.collector import Collector, Setup
+from metricsbus.measures.declared import finish
 from metricsbus.notices import Notices
-from metricsbus.recording.recorder import Recorder
+from metricsbus.recorder import Recorder, TrainerRecorder
+from metricsbus.recording.exchange import Ranks
+from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table
 
 __all__ = ["assert_split_invariant"]
@@ -56,16 +59,18 @@ def assert_split_invariant(
 def _logs(record: Any, examples: Sequence[Any], collate_fn: Any, size: int, count: int) -> dict[str, float]:
     tables = []
     for rank in range(count):
-        recorder = Recorder(max_samples=0)
-        recorder._ranks.count, recorder._ranks.shard, recorder._ranks.shards = 1, rank, count
+        ranks, notices = Ranks(), Notices()
+        ranks.count, ranks.shard, ranks.shards = 1, rank, count
+        collector = Collector(Setup(ranks, notices))
+        recorder = TrainerRecorder([collector], Renderer(None, notices))
         batches: Any = BatchSampler(SequentialSampler(examples), size, drop_last=False)
         batches = BatchSamplerShard(batches, count, rank) if count > 1 else batches
         dataset: Any = examples
         loader = _Shard(dataset, batch_sampler=batches, collate_fn=collate_fn, generator=torch.Generator())
         for batch in recorder.track(loader):
             record(recorder, batch)
-        tables.append(recorder._window.table())
-    return dict(Context(diagnostics=()).finish(Table.merge(tables), Notices()))
+        tables.append(collector.window.table())
+    return dict(finish(Table.merge(tables), frozenset(), Notices()))
 
 
 class _Shard(DataLoader):

@@ -7,16 +7,19 @@ import metricsbus
 
 PACKAGE = Path(metricsbus.__file__).parent
 FLOORS = [
-    {"content", "layout", "notices", "redaction"},
-    {"entry"},
+    {"content", "layout", "notices", "redaction", "swapping"},
+    {"devices", "entry", "keys"},
+    {"observations"},
     {"recording"},
     {"measures"},
-    {"store"},
-    {"core", "sinks", "testing"},
+    {"collector"},
+    {"recorder"},
+    {"core", "sinks", "store", "testing"},
+    {"adapters"},
     {"bus"},
     {"trainers", "launcher"},
     {"analysis"},
-    {"demo", "report", "viewer"},
+    {"demo", "viewer"},
     {"cli", "__main__", "__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(FLOORS) for name in names}
@@ -38,7 +41,7 @@ def test_each_floor_imports_only_from_those_below():
 
 
 def test_the_lowest_floors_need_only_torch_and_accelerate():
-    needed = {target[0] for path, target in imports() if LEVEL[path[0]] <= LEVEL["measures"]}
+    needed = {target[0] for path, target in imports() if LEVEL[path[0]] <= LEVEL["recorder"]}
     assert needed - sys.stdlib_module_names == {"accelerate", "metricsbus", "numpy", "torch"}
 
 
@@ -47,6 +50,6 @@ def test_importing_loads_no_back_end_and_patches_nothing():
 import sys, metricsbus
 from metricsbus import *
 from transformers import Trainer
-print([name for name in ("trl", "wandb", "tensorboard") if name in sys.modules], Trainer.train.__code__.co_name)
+print([name for name in ("trl", "wandb", "tensorboard") if name in sys.modules], Trainer.evaluate.__code__.co_name)
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[] train"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[] evaluate"

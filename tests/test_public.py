@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from metricsbus import adapters
+
 pytestmark = pytest.mark.trl_latest  # for metricsbus.trainers
 
-MODULES = ("metricsbus", "metricsbus.core", "metricsbus.testing", "metricsbus.trainers")
+MODULES = ("metricsbus", "metricsbus.adapters", "metricsbus.core", "metricsbus.testing", "metricsbus.trainers")
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -23,10 +25,13 @@ def surface():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             # These take the arguments, and have the methods, of their bases in transformers and TRL.
-            if name.endswith(("Trainer", "Config", "Error")):
+            # Of an observation, only the documented keywords are public; the recipe's test passes them.
+            if name.endswith(("Trainer", "Config", "Error")) or (module is adapters and name != "Adapter"):
                 yield path
                 continue
-            yield path if name in ("SequenceLayout", "Sink") else path + call(value)  # users never call these two
+            yield (
+                path if name in ("Adapter", "SequenceLayout", "Sink") else path + call(value)
+            )  # users never call these
             members = inspect.getmembers(value, inspect.isroutine) if inspect.isclass(value) else ()
             for member, method in members:
                 if not member.startswith(("_", "on_")) and getattr(method, "__module__", "").startswith("metricsbus"):

@@ -1,191 +1,197 @@
-"""How a callback reaches its trainer, which ``TrainerCallback`` is never handed.
-
-Making a bus wraps ``train``, ``evaluate``, ``predict`` and ``log`` on the Trainer class; for a trainer without a
-bus the wrappers only pass the call on. One with a bus gets further wrappers on the instance, for the length of the
-outermost call, so nothing is left on it afterwards.
-"""
+"""One call of ``train``, ``evaluate`` or ``predict``: tells the session what the trainer is doing."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from transformers import Trainer
-from transformers.trainer_utils import get_last_checkpoint
-
+from metricsbus.adapters.choose import choose
+from metricsbus.adapters.timing import timing
+from metricsbus.bus.batches import Batches, check_columns
+from metricsbus.bus.pooling import Pooling
+from metricsbus.bus.result import Result
 from metricsbus.bus.session import Session
-from metricsbus.recording.loader import Tracked
+from metricsbus.bus.trainer_values import TrainerValues
+from metricsbus.observations.timing import MEETING
+from metricsbus.recorder import made_current
+from metricsbus.recording.loader import Tracked, untracked
+from metricsbus.swapping import wrapped
 
-#: A wrapper takes the method that it wraps, then that method's arguments.
-Wrapper = Callable[..., Any]
-
-_BINDING = "_metricsbus_binding"
-_WRAPPED = "_metricsbus_wrapped"
-
-
-def install(session_of: Callable[[Any], Session | None]) -> None:
-    for name in ("train", "evaluate", "predict", "log"):
-        _wrap_class(Trainer, name, session_of)
-    # Some of TRL's trainers loop over the eval sets themselves, and the pooled values need to see that loop.
-    pending = Trainer.__subclasses__()
-    while pending:
-        subclass = pending.pop()
-        pending += subclass.__subclasses__()
-        if subclass.__module__.startswith("trl.") and "evaluate" in vars(subclass):
-            _wrap_class(subclass, "evaluate", session_of)
+Method = Callable[..., Any]
 
 
-def _wrap_class(owner: type, name: str, session_of: Callable[[Any], Session | None]) -> None:
-    method = vars(owner)[name]
-    if getattr(method, _WRAPPED, False):
-        return
-
-    @wraps(method)
-    def entry(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        call = method.__get__(trainer)
-        if (binding := vars(trainer).get(_BINDING)) is not None:
-            return getattr(binding, name)(call, *args, **kwargs)
-        if name == "log" or (session := session_of(trainer)) is None:
-            return call(*args, **kwargs)
-        binding = Binding(session)
-        with binding.bound():
-            return getattr(binding, name)(call, *args, **kwargs)
-
-    setattr(entry, _WRAPPED, True)
-    setattr(owner, name, entry)
-
-
-def _argument(method: Callable[..., Any], name: str, args: Any, kwargs: Any, default: Any = None) -> Any:
-    if name in kwargs or not args:
-        return kwargs.get(name, default)
-    return inspect.signature(method).bind(*args, **kwargs).arguments.get(name, default)
+def argument(method: Method, name: str, args: Any, kwargs: Any, default: Any = None) -> Any:
+    """What a call passes for one parameter."""
+    if args and name not in kwargs:
+        with suppress(TypeError):  # the call itself will say what is wrong with it
+            return inspect.signature(method).bind_partial(*args).arguments.get(name, default)
+    return kwargs.get(name, default)
 
 
 class Binding:
-    """Tells the session what the trainer is doing."""
-
-    def __init__(self, session: Session) -> None:
-        self.session, self.trainer = session, session.trainer
-        self._scheduled = False
-        self._log_due = False
-        #: The keys that a TRL trainer's ``log`` is about to set, and what they held before.
-        self._overwritten: dict[str, Any] = {}
-        self._epoch: tuple[Any, Iterator[Any]] | None = None
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self._trainer, self._session = trainer, session
+        self._adapter = choose(trainer, session.settings.adapter, session.collectors, session.check.failures)
+        self._values = TrainerValues(trainer, self._adapter, session.not_means, session.settings.audit)
+        self._batches = Batches(trainer, session, self._adapter, self._values)
+        self._pooling = Pooling()
+        self._stack = ExitStack()
+        #: The checkpoint to resume from, while the training loop runs.
+        self._checkpoint: Any = None
+        self._is_scheduled = self._log_is_due = self._epoch_has_ended = False
+        #: The window that the running ``log`` call ends or reports.
+        self._being_logged: Result | None = None
+        #: The trainer's own keys in the log that we added at the end of training.
+        self._last_values: dict[str, Any] = {}
 
     @contextmanager
     def bound(self) -> Iterator[None]:
-        wrappers: dict[str, Wrapper] = {
-            "log": self._outer_log,
-            "get_batch_samples": self._get_batch_samples,
-            "training_step": self.session.training_step,
-            "prediction_step": self.session.prediction_step,
-            "evaluation_loop": self._evaluation_loop,
-            "_remove_unused_columns": self._remove_unused_columns,
-            "_maybe_log_save_evaluate": self._maybe_log_save_evaluate,
-            "_save_checkpoint": self._save_checkpoint,
-        }
-        attributes = vars(self.trainer)
-        with ExitStack() as stack:
-            stack.enter_context(self.session.running())
-            wrappers |= self.session.adapter.wrappers()
-            fresh = {name: self._wrapped(name, wrapper) for name, wrapper in wrappers.items()}
-            fresh = {name: value for name, value in fresh.items() if value is not None} | {_BINDING: self}
-            stack.callback(attributes.update, {name: attributes[name] for name in fresh if name in attributes})
-            for name, value in fresh.items():
-                attributes[name] = value
-                stack.callback(attributes.pop, name, None)
+        trainer, session, batches = self._trainer, self._session, self._batches
+        with self._stack as stack:
+            stack.enter_context(session.opened(self._adapter, self._values))
+            stack.enter_context(made_current(session.recorder, session.collectors))
+            check_columns(trainer, session.setup)
+            stack.enter_context(wrapped(trainer, **self._adapter.wrappers()))
+            own = {
+                "log": self._outermost_log,
+                "get_batch_samples": batches.get_batch_samples,
+                "training_step": batches.training_step,
+                "prediction_step": batches.prediction_step,
+                "_remove_unused_columns": batches.remove_unused_columns,
+                "_maybe_log_save_evaluate": self._maybe_log_save_evaluate,
+                "_save_checkpoint": self._save_checkpoint,
+            }
+            stack.enter_context(wrapped(trainer, **own))
+            # These come before or after all callbacks, wherever the bus stands among them.
+            events = {
+                "on_train_begin": self._on_train_begin,
+                "on_step_end": self._on_step_end,
+                "on_epoch_end": self._on_epoch_end,
+                "on_log": self._on_log,
+                "on_predict": self._after_our_writes,
+                "on_train_end": self._after_our_writes,
+            }
+            stack.enter_context(wrapped(trainer.callback_handler, **events))
             yield
 
-    def _wrapped(self, name: str, wrapper: Wrapper) -> Any:
-        method = getattr(self.trainer, name, None)
-        return None if method is None else wraps(method)(partial(wrapper, method))
+    def train(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = argument(loop, "resume_from_checkpoint", args, kwargs, self._checkpoint)
+        output = loop(*args, **kwargs)
+        if isinstance(metrics := getattr(output, "metrics", None), dict):
+            # Without the bus, the last values would have been in this summary.
+            metrics.update({key: value for key, value in self._last_values.items() if key not in metrics})
+        return output
 
-    def train(self, train: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = _argument(train, "resume_from_checkpoint", args, kwargs)
-        self.session.checkpoint = (
-            get_last_checkpoint(self.trainer.args.output_dir) if checkpoint is True else checkpoint
-        )
-        return train(*args, **kwargs)
-
-    def evaluate(self, evaluate: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        sets = _argument(evaluate, "eval_dataset", args, kwargs)
-        sets = self.trainer.eval_dataset if sets is None else sets
-        prefix = _argument(evaluate, "metric_key_prefix", args, kwargs, "eval")
-        with self.session.pooling(prefix, sets if isinstance(sets, dict) else ()):
+    def evaluate(self, evaluate: Method, /, *args: Any, **kwargs: Any) -> Any:
+        sets = argument(evaluate, "eval_dataset", args, kwargs)
+        sets = self._trainer.eval_dataset if sets is None else sets
+        prefix = argument(evaluate, "metric_key_prefix", args, kwargs, "eval")
+        with self._pooling.over(prefix, sets if isinstance(sets, dict) else ()):
             return evaluate(*args, **kwargs)
 
-    def predict(self, predict: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, predict: Method, /, *args: Any, **kwargs: Any) -> Any:
         output = predict(*args, **kwargs)
-        self.session.outputs.send(self.session.write(output.metrics))  # the Trainer does not log a prediction
+        self._session.write_unlogged()
         return output
 
-    def _outer_log(self, log: Wrapper, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Before a subclass's ``log``, which so sees the exact values."""
-        due, self._log_due = self._log_due, False
-        if due or ("train_runtime" in logs and "total_flos" in logs):
-            logs.update(self.session.end_train_window(summary=not due))
-        self.session.harvest()
-        self._overwritten = {key: logs.get(key) for key in self.session.adapter.store.keys_added_by_log()}
-        try:
-            return log(logs, *args, **kwargs)
-        finally:
-            self._overwritten = {}
+    def evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own, whose ``loss`` is known to be a mean over batches."""
+        return self._evaluated(loop, args, kwargs, is_stock=True)
 
-    def log(self, log: Wrapper, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """``Trainer.log`` itself: after TRL has put its own values in, and before anybody has read them."""
-        for key, value in self._overwritten.items():
-            if value is None:
-                logs.pop(key, None)
-            else:
-                logs[key] = value
-        entry = self.session.write(logs)
-        try:
-            return log(logs, *args, **kwargs)
-        finally:
-            self.session.outputs.send(entry)
+    def own_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's. If it calls another loop, that one is the evaluation."""
+        return self._evaluated(loop, args, kwargs, is_stock=False)
 
-    def _maybe_log_save_evaluate(self, method: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        trainer, control = self.trainer, self.trainer.control
-        epoch_ended, self.session.epoch_ended = self.session.epoch_ended, False
+    def _evaluated(self, loop: Method, args: Any, kwargs: Any, is_stock: bool) -> Any:
+        session, name = self._session, "dataloader"
+        prefix = argument(loop, "metric_key_prefix", args, kwargs, "eval")
+        if args or name in kwargs:
+            loader = Tracked(untracked(args[0] if args else kwargs[name]), self._batches.evaluation_pass)
+            args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
+        with session.evaluating(prefix) as phase:
+            output = loop(*args, **kwargs)
+            if not phase.has_inner_loop:
+                metrics = getattr(output, "metrics", None)
+                session.end_evaluation({} if metrics is None else metrics, self._pooling, replaces_loss=is_stock)
+        return output
+
+    def _on_train_begin(self, event: Method, *args: Any, **kwargs: Any) -> Any:
+        self._session.begin_training(self._checkpoint)
+        if "time" in self._session.settings.diagnostics:
+            self._stack.enter_context(timing(self._trainer, lambda: self._session.collectors[-1].clock))
+        return event(*args, **kwargs)
+
+    def _on_step_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
+        self._session.meet()
+        return event(*args, **kwargs)
+
+    def _on_epoch_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
+        self._epoch_has_ended = True
+        return event(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer, control = self._trainer, self._trainer.control
+        epoch_has_ended, self._epoch_has_ended = self._epoch_has_ended, False
         # The last partial window is logged after the last step's checkpoint, which so holds it still open.
-        if epoch_ended and control.should_training_stop and trainer.args.logging_strategy != "no":
-            control.should_log = True
-        self._log_due = control.should_log and trainer.state.global_step > trainer._globalstep_last_logged
-        if control.should_log:
-            self.session.harvest()  # Online DPO empties its lists before it calls log()
-        self._scheduled = True
+        is_last = epoch_has_ended and control.should_training_stop and trainer.args.logging_strategy != "no"
+        control.should_log |= is_last
+        self._log_is_due = control.should_log and trainer.state.global_step > trainer._globalstep_last_logged  # noqa: SLF001
+        if self._log_is_due:  # Online DPO empties its lists before it calls log()
+            self._values.note(self._session.phase.tally)
+            self._values.copy_lists()
+        self._is_scheduled = True
         try:
-            return method(*args, **kwargs)
+            with self._session.collectors[-1].clock.span(MEETING) if self._log_is_due else nullcontext():
+                return method(*args, **kwargs)
         finally:
-            self._scheduled = self._log_due = False
+            self._is_scheduled = self._log_is_due = False
+            if not is_last:
+                self._last_values = {}
 
-    def _save_checkpoint(self, save: Wrapper, model: Any, trial: Any = None, **kwargs: Any) -> Any:
+    def _outermost_log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Before a subclass's ``log``, which so sees the exact values."""
+        session, (is_due, self._log_is_due) = self._session, (self._log_is_due, False)
+        if not is_due:
+            self._values.note(session.phase.tally)
+            self._values.copy_lists()
+        if is_due or ("train_runtime" in logs and "total_flos" in logs):
+            result: Result | None = session.end_training_window(logs, is_summary=not is_due)
+        else:
+            result = session.waiting_for(logs)
+        outer, self._being_logged = self._being_logged, result
+        self._values.note_given(logs if result is None else result.offered)
+        try:
+            return log(logs, *args, **kwargs)
+        finally:
+            self._being_logged = outer
+            self._values.forget_copies()
+
+    def trainer_log(self, log: Method, /, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """``Trainer.log`` itself: after TRL has put its own values in, and before anybody has read them."""
+        if (result := self._being_logged) is None:
+            self._values.keep_for_the_window(logs, self._session.phase.tally)
+        else:
+            theirs = self._values.settle(logs, result)
+            self._session.added_keys -= theirs
+            if self._is_scheduled and not result.evaluating:
+                self._last_values = {key: logs[key] for key in theirs if key in logs}
+        return log(logs, *args, **kwargs)
+
+    def _on_log(self, event: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        """The record is written first, so that it has the log even if a reporter raises."""
+        outputs, (result, self._being_logged) = self._session.outputs, (self._being_logged, None)
+        entry = self._session.write(logs, result)
+        try:
+            return self._after_our_writes(event, args, state, control, logs, **kwargs)
+        finally:
+            outputs.send(entry)
+
+    def _after_our_writes(self, event: Method, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's reporters share their writers with our sinks."""
+        self._session.outputs.settle()
+        return event(*args, **kwargs)
+
+    def _save_checkpoint(self, save: Method, *args: Any, **kwargs: Any) -> Any:
         # Ours goes first, so that a checkpoint which the Trainer can resume from has it.
-        self.session.save(self.trainer._get_output_dir(trial=trial), together=self._scheduled)
-        return save(model, trial, **kwargs)
-
-    def _remove_unused_columns(self, remove: Wrapper, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        reduced = remove(dataset, *args, **kwargs)
-        if reduced is not dataset:
-            self.session.whole_datasets[reduced] = dataset
-        return reduced
-
-    def _get_batch_samples(self, fetch: Wrapper, iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._epoch is None or self._epoch[0] is not iterator:
-            # A resumed epoch runs on a loader that the Trainer keeps to itself; its iterator knows which.
-            known = inspect.getgeneratorlocals(iterator) if inspect.isgenerator(iterator) else {}
-            loader = known.get("self", self.trainer.callback_handler.train_dataloader)
-            self._epoch = (iterator, self.session.train_batches(loader, iterator))
-        return fetch(self._epoch[1], *args, **kwargs)
-
-    def _evaluation_loop(self, loop: Wrapper, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        def batches(loader: Any) -> Iterator[Any]:
-            self.trainer.callback_handler.eval_dataloader = loader  # other callbacks get the real one
-            return self.session.eval_batches(loader)
-
-        prefix = _argument(loop, "metric_key_prefix", (dataloader, *args), kwargs, "eval")
-        with self.session.evaluating(prefix):
-            output = loop(Tracked(dataloader, batches), *args, **kwargs)
-            output.metrics.update(self.session.end_evaluation(output.metrics))
-        return output
+        self._session.save(all_ranks_are_here=self._is_scheduled)
+        return save(*args, **kwargs)

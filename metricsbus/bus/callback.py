@@ -5,35 +5,43 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from metricsbus.bus import binding
+from metricsbus.adapters.protocol import Adapter
+from metricsbus.bus import patching
 from metricsbus.bus.session import Session
-from metricsbus.bus.settings import Settings, diagnostics_from, names
+from metricsbus.bus.settings import Settings, diagnostics_from, names, sinks_from
 from metricsbus.measures.alerts import thresholds_from
-from metricsbus.measures.context import Correct
 from metricsbus.notices import Notices
-from metricsbus.recording.recorder import IDLE, Recorder
+from metricsbus.observations.correct import Correct
+from metricsbus.recorder import IDLE, Recorder
 from metricsbus.recording.render import MAX_CHARS
 from metricsbus.sinks.base import Sink
 
+_DEFAULT = "_default_bus"
+
 
 class MetricsBus(TrainerCallback):
-    """Exact metrics and sample tables for the trainer that holds it: ``trainer.add_callback(MetricsBus())``.
+    """Exact metrics, tables and examples for the trainer that holds it: ``trainer.add_callback(MetricsBus())``.
 
     Args:
         max_samples: The rows in each log's table; 0 turns tables off.
         slice_by: A dataset column to break the metrics down by.
         audit: Also log TRL's own value of each key, as ``stock/<key>``.
         columns: Dataset columns to show in the tables.
-        redact: Maps each text of a table to what may be written.
-        max_chars: Longer cells are cut in the middle.
-        console: Also print the tables.
+        redact: Maps each text to what may be written. It runs after secrets have been taken out.
+        max_chars: Longer table cells are cut in the middle.
+        console: Also print each log.
         sinks: Outputs of your own, besides those chosen by ``report_to``.
         diagnostics: True, False, the groups to keep, or a mapping such as ``{"throughput": False}``.
         correct: What counts as a right completion: the name of the reward function that must be above 0, or a
-            function from ``{"reward": total, name: values, ...}`` to booleans. By default, a total above 0.
-        alerts: True, False, or thresholds by name, with None for an alert to turn off.
+            function from ``{"reward": total, name: values, ...}`` to booleans. By default it is the one function
+            whose name says correct or accuracy, or else the total.
+        alerts: True, False, the names of those to keep, or thresholds by name, with None for one to turn off.
         stop_on: The alerts that stop training.
         resume: Take up the open window and the totals when training resumes from a checkpoint.
+        keep: What to store of every example: "text", "numbers" or None. By default it is "text", or "numbers" for
+            SFT and with ``max_samples=0``.
+        disk_budget_gb: Once the stored examples take this much, only their numbers are kept.
+        adapter: Follows a trainer that metricsbus does not know.
     """
 
     def __init__(
@@ -49,53 +57,70 @@ class MetricsBus(TrainerCallback):
         sinks: Sequence[Sink] = (),
         diagnostics: bool | Collection[str] | Mapping[str, bool] = True,
         correct: Correct = None,
-        alerts: bool | Mapping[str, float | None] = True,
+        alerts: bool | Collection[str] | Mapping[str, float | None] = True,
         stop_on: Collection[str] = (),
         resume: bool = True,
+        keep: str | None = "auto",
+        disk_budget_gb: float = 20.0,
+        adapter: Adapter | None = None,
     ) -> None:
-        Recorder(slice_by=slice_by, max_samples=max_samples)  # checks both now, not at the first step
-        self._settings = Settings(
-            max_samples,
-            slice_by,
-            audit,
-            names(columns),
-            redact,
-            max_chars,
-            console,
-            tuple(sinks),
-            diagnostics_from(diagnostics),
-            correct,
-            thresholds_from(alerts, names(stop_on)),
-            names(stop_on),
-            resume,
+        stop_on = names("stop_on", stop_on)
+        settings = Settings(
+            max_samples=max_samples,
+            slice_by=slice_by,
+            audit=audit,
+            columns=names("columns", columns),
+            redact=redact,
+            max_chars=max_chars,
+            console=console,
+            sinks=sinks_from(sinks),
+            diagnostics=diagnostics_from(diagnostics),
+            correct=correct,
+            thresholds=thresholds_from(alerts, stop_on),
+            stop_on=stop_on,
+            resume=resume,
+            keep=keep,
+            disk_budget_gb=disk_budget_gb,
+            adapter=adapter,
         )
-        self._session: Session | None = None
-        binding.install(_session_of)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        self.slot = _Slot(settings)
+        patching.install(_session_of)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
-        binding.install(_session_of)
+        patching.install(_session_of)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (session := self._serving(state)) is not None and session.bound:
-            session.begin_training()
-        else:
-            Notices().warn("unbound", "this bus records nothing: its trainer's train() does not call Trainer.train().")
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (session := self._serving(state)) is not None:
-            session.epoch_ended = True
+        if (session := self._serving(state)) is None or not session.is_open:
+            message = "this bus records no training, since its trainer has a training loop of its own."
+            Notices().warn("unbound", f"{message} The trainer's own values are untouched; see Recorder for such loops.")
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        # The user's own log between calls; during them, the binding writes the record first.
-        if (session := self._serving(state)) is not None and not session.bound:
-            session.outputs.send(session.outputs.write("train", logs or {}))
+        if (session := self._serving(state)) is not None and not session.is_open:
+            session.log_between_calls(logs or {})
+
+    @property
+    def _session(self) -> Session | None:
+        return self.slot.session
 
     def _serving(self, state: Any) -> Session | None:
-        return self._session if self._session is not None and self._session.trainer.state is state else None
+        return self._session if getattr(getattr(self._session, "trainer", None), "state", None) is state else None
+
+
+class _Slot:
+    """Holds a bus's session with the trainer that it last served. A copy or a pickle of it holds none."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.session: Session | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Slot, (self._settings,)
+
+    def session_for(self, trainer: Any) -> Session:
+        if self.session is None or self.session.trainer is not trainer:
+            self.session = Session(trainer, self._settings)
+        return self.session
 
 
 class MetricsMixin:
@@ -103,10 +128,7 @@ class MetricsMixin:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        trainer: Any = self
-        if not _buses(trainer):
-            self._default_bus = MetricsBus()
-            trainer.add_callback(self._default_bus)
+        add_default_bus(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -121,21 +143,22 @@ class MetricsMixin:
         return IDLE if session is None else session.recorder
 
 
-def _buses(trainer: Any) -> list[MetricsBus]:
-    callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-    return [callback for callback in callbacks if isinstance(callback, MetricsBus)]
+def add_default_bus(trainer: Any, **options: Any) -> None:
+    """Give the trainer a bus if it has none. It gives way to one that is added later."""
+    if not _buses(trainer):
+        trainer.add_callback(vars(trainer).setdefault(_DEFAULT, MetricsBus(**options)))
 
 
 def _session_of(trainer: Any) -> Session | None:
     buses = _buses(trainer)
-    if len(buses) > 1 and (default := getattr(trainer, "_default_bus", None)) in buses:
-        trainer.remove_callback(default)  # the mixin's own gives way to one added later
+    if len(buses) > 1 and (default := vars(trainer).get(_DEFAULT)) in buses:
+        trainer.remove_callback(default)
         buses.remove(default)
     if len(buses) > 1:
         raise ValueError(f"this trainer has {len(buses)} MetricsBus callbacks; keep one, and give it all the settings.")
-    if not buses:
-        return None
-    bus = buses[0]
-    if bus._session is None or bus._session.trainer is not trainer:
-        bus._session = Session(trainer, bus._settings)
-    return bus._session
+    return buses[0].slot.session_for(trainer) if buses else None
+
+
+def _buses(trainer: Any) -> list[MetricsBus]:
+    callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
+    return [callback for callback in callbacks if isinstance(callback, MetricsBus)]

@@ -1,44 +1,58 @@
-"""The bus's file in a checkpoint. It holds merged state only, so any number of ranks can take it up."""
+"""The bus's file in a checkpoint. It holds merged state only, so any number of ranks can take it up, and no text."""
 
+import base64
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from metricsbus import keys
 from metricsbus.measures.alerts import Alerts
+from metricsbus.measures.declared import all_metrics
 from metricsbus.notices import Notices
-from metricsbus.recording.samples import Row, candidates_of
+from metricsbus.recording.samples import CANDIDATE, Candidate, Row
 from metricsbus.recording.statistics import Table
 
-FORMAT = 1
+FORMAT = 2
 NAME = "metricsbus_state.json"
+
+
+@dataclass
+class Totals:
+    #: Tokens in the windows that have been logged.
+    tokens: float = 0.0
+    #: Rows fetched, which numbers the next ones.
+    position: int = 0
 
 
 @dataclass
 class Saved:
     time: float
-    #: Tokens in the windows that have been logged.
-    tokens: float
-    #: Rows fetched, which numbers the next ones.
-    position: int
+    totals: Totals
     table: Table
-    rows: list[Row]
+    rows: Sequence[Row]
     alerts: Alerts
     distrusted: set[str]
+    #: Which logs come before the checkpoint. Format 1 has none.
+    ancestry: Any
 
 
-def save(saved: Saved, folder: Path, notices: Notices) -> None:
+def save(saved: Saved, folder: Path, keep_rows: Callable[[Any], str | None], notices: Notices) -> None:
+    """A checkpoint may be uploaded, so ``keep_rows`` puts the rows elsewhere, and gives their name."""
     data = {
         "format": FORMAT,
         "time": saved.time,
-        "tokens": saved.tokens,
-        "position": saved.position,
+        "tokens": saved.totals.tokens,
+        "position": saved.totals.position,
         "window": saved.table.to_json(),
-        "rows": [[[x if math.isfinite(x) else repr(x) for x in rank], *rest] for rank, *rest in saved.rows],
+        "rows": keep_rows([_row_as_json(row) for row in saved.rows]) if saved.rows else None,
         "alerts": saved.alerts.state(),
         "distrusted": sorted(saved.distrusted),
+        "ancestry": saved.ancestry,
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,13 +63,15 @@ def save(saved: Saved, folder: Path, notices: Notices) -> None:
         notices.warn("save", f"cannot write {folder / NAME} ({error}); a resume from it starts an empty window.")
 
 
-def load(folder: Path, thresholds: Mapping[str, float], notices: Notices) -> Saved | None:
+def load(
+    folder: Path, find_rows: Callable[[Any], Any], thresholds: Mapping[str, float], notices: Notices
+) -> Saved | None:
     """None if there is nothing to take up. A job that restarts by itself must not die of its logger's state."""
     path = folder / NAME
     try:
         data = json.loads(path.read_bytes())
         if data["format"] <= FORMAT:
-            return _parsed(data, thresholds)
+            return _parsed(data, find_rows, thresholds)
         problem = f"has format {data['format']}, and this metricsbus reads up to {FORMAT}; upgrade it"
     except FileNotFoundError:
         return None
@@ -65,18 +81,45 @@ def load(folder: Path, thresholds: Mapping[str, float], notices: Notices) -> Sav
     return None
 
 
-def _parsed(data: dict[str, Any], thresholds: Mapping[str, float]) -> Saved:
-    rows: list[Row] = [
-        ((int(unit), int(size), int(draw), float(high), float(low)), int(ident), dict(cells))
-        for (unit, size, draw, high, low), ident, cells in data["rows"]
-    ]
-    candidates_of(rows)
+def _parsed(data: dict[str, Any], find_rows: Callable[[Any], Any], thresholds: Mapping[str, float]) -> Saved:
+    table, is_old = Table.from_json(data["window"]), data["format"] == 1
+    rows = [_row_from_json(*row) for row in (data["rows"] if is_old else find_rows(data["rows"]) or ())]
     return Saved(
         float(data["time"]),
-        float(data["tokens"]),
-        int(data["position"]),
-        Table.from_json(data["window"]),
+        Totals(float(data["tokens"]), int(data["position"])),
+        _with_diagnostics_apart(table) if is_old else table,
         rows,
         Alerts(thresholds, data["alerts"]),
         set(data["distrusted"]),
+        data.get("ancestry"),
+    )
+
+
+def _row_as_json(row: Row) -> list[Any]:
+    candidate = [x if math.isfinite(x) else repr(x) for x in row.candidate]
+    return [candidate, row.id, row.cells, row.origin, [base64.b64encode(image).decode() for image in row.images]]
+
+
+def _row_from_json(ranking: Sequence[Any], ident: Any, cells: Any, origin: Any = (), images: Sequence[str] = ()) -> Row:
+    unit, size, draw, *scores = ranking
+    candidate = Candidate(int(unit), int(size), int(draw), *map(float, scores))
+    np.array([candidate], dtype=CANDIDATE)  # raises if a number is out of range
+    cells = {name: cell for name, cell in cells.items() if name != "~rendered"}  # a mark of format 1
+    return Row(candidate, int(ident), cells, dict(origin), [base64.b64decode(image) for image in images])
+
+
+def _with_diagnostics_apart(table: Table) -> Table:
+    """Format 1 kept our diagnostics under their bare keys."""
+    declared = [one for one in all_metrics() if one.name().startswith(keys.DIAGNOSTIC)]
+
+    def renamed(name: str) -> str:
+        new, reduction = keys.DIAGNOSTIC + name, table.reductions[name]
+        return new if any(one.reduction == reduction and one.pattern.fullmatch(new) for one in declared) else name
+
+    new = {name: renamed(name) for name in table.reductions}
+    return replace(
+        table,
+        reductions={new[name]: reduction for name, reduction in table.reductions.items()},
+        names=tuple((new[name], column, value) for name, column, value in table.names),
+        sketches={new[name]: buckets for name, buckets in table.sketches.items()},
     )

@@ -1,66 +1,74 @@
-"""One window of training or one evaluation, from its first microbatch to its merged values."""
+"""One window of training, or one evaluation, from its first microbatch to its merged state."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from metricsbus.measures.context import NEW_TOKENS, TOKENS, Context
+from metricsbus.bus.self_check import Probe, loss_sums
+from metricsbus.bus.trainer_values import Tally
+from metricsbus.collector import Collector
+from metricsbus.measures.work import NEW_TOKENS, TOKENS
 from metricsbus.recording import samples
-from metricsbus.recording.exchange import Parcel, Ranks, exchange
-from metricsbus.recording.logs import Logs
+from metricsbus.recording.exchange import Parcel, exchange
+from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table
-from metricsbus.recording.window import Window
+from metricsbus.recording.window import Stat
 
 #: The loss that each microbatch returned.
 STEP_LOSS = "~step_loss"
 
 
-@dataclass
 class Phase:
-    split: str
-    context: Context
-    max_samples: int
-    #: What all ranks had seen by their last exchange, or by the checkpoint that the run resumed from.
-    table: Table = field(default_factory=Table)
-    rows: list[samples.Row] = field(default_factory=list)
-    #: Whether the next microbatch is to be compared with the trainer's own values.
-    check_next: bool = True
+    def __init__(self, collector: Collector, split: str = "train", evaluation: int | None = None) -> None:
+        self.collector, self.split, self.evaluation = collector, split, evaluation
+        self.evaluating = evaluation is not None
+        #: What all ranks had seen by their last exchange, or by the checkpoint that the run resumed from.
+        self.table = Table()
+        self.rows: list[samples.Row] = []
+        #: What this rank has seen since, besides what the collector holds.
+        self.tally = Tally()
+        self.probe: Probe | None = None
+        self.losses: list[Tensor] = []
+        self.half_precision = False
+        #: Whether the next microbatch is to be compared with the trainer's own values.
+        self.check_next = True
+        #: Whether another evaluation loop has run inside this one, and been recorded in its place.
+        self.has_inner_loop = False
+        #: This rank's tokens through the loss.
+        self.own_tokens = 0.0
 
-    def __post_init__(self) -> None:
-        self._work: Any = 0.0
-        self._reopen()
+    def note_loss(self, loss: Tensor) -> None:
+        collector = self.collector
+        loss = loss.detach().clone() if loss.ndim == 0 else loss.detach().float().mean()
+        # In training this only counts the broken ones. Filler trains, so there its loss counts too.
+        collector.window.add(Stat(STEP_LOSS, "mean", loss, None, collector.batch if self.evaluating else None))
+        if collector.losses:
+            self.losses.append(loss_sums(loss, collector.losses))
+            self.half_precision |= loss.dtype in (torch.bfloat16, torch.float16)
 
-    def _reopen(self) -> None:
-        self.window = Window(self.max_samples)
-        #: The compared microbatch's values, and what the trainer made of it.
-        self.probe = Window()
-        self.claims: dict[str, Any] = {}
-        self.seconds = 0.0
+    def take_own(self) -> Table:
+        """Empty this rank's window."""
+        table = self.collector.end_window().table()
+        self.own_tokens += table.state(TOKENS).total
+        return table
 
-    def watch(self, loss: Tensor) -> None:
-        """Keep a training loss, to count the broken ones. Filler trains, so its loss is watched too."""
-        self.window.reductions[STEP_LOSS] = "mean"
-        self.window.add_copy(STEP_LOSS, loss if loss.ndim == 0 else loss.mean())
-
-    def gather(self, ranks: Ranks, notes: dict[str, Any]) -> list[Parcel]:
-        """Exchange, and add what the ranks brought to ``table`` and ``rows``."""
-        claims = {name: x.float().mean().item() if isinstance(x, Tensor) else x for name, x in self.claims.items()}
-        notes = notes | {"rank": ranks.index, "seconds": self.seconds, "claims": claims}
-        parcel = Parcel([self.window.table(), self.probe.table()], self.window.samples.rows(), notes)
-        self._reopen()
-        parcels = exchange(parcel, ranks, self.max_samples)
-        self.table = Table.merge([self.table, *(parcel.tables[0] for parcel in parcels)])
-        self.rows = samples.final([*self.rows, *(row for p in parcels for row in p.rows)], self.max_samples, spare=True)
-        self._work += np.array([(p.tables[0].state(TOKENS).total, p.notes["seconds"]) for p in parcels])
+    def exchange(self, tables: Sequence[Table], notes: dict[str, Any], renderer: Renderer) -> list[Parcel]:
+        """Add what all ranks bring to ``table`` and ``rows``. Each parcel's last table is that rank's probe."""
+        collector, setup = self.collector, self.collector.setup
+        probe = Table() if self.probe is None else self.probe.window.table()
+        self.probe, self.losses = None, []
+        rows = renderer.redacted(collector.rows.end_window(collector.step).rows())
+        parcels = exchange(Parcel([*tables, probe], rows, notes), setup.ranks, setup.max_samples)
+        new = Table.merge(table for parcel in parcels for table in parcel.tables[:-1])
+        self.table, changed = Table.merge_alike([new, self.table])
+        for key in changed:
+            message = f"{key!r} had another reduction before the last checkpoint, so its values from then are dropped."
+            setup.notices.warn(f"reduction/{key}", message)
+        brought = [row for parcel in parcels for row in parcel.rows]
+        self.rows = samples.final([*self.rows, *brought], setup.max_samples, spare=True)
         return parcels
 
     def new_tokens(self) -> float:
         return self.table.state(NEW_TOKENS).total
-
-    def add_speed(self, logs: Logs) -> None:
-        tokens, seconds = self._work.T
-        if tokens.sum() and seconds.max() and "throughput" in self.context.diagnostics:
-            logs._put("throughput/tokens_per_second", float(tokens.sum() / seconds.max()), tokens.sum())
-            logs._put("throughput/token_imbalance", float(tokens.max() / tokens.mean()), tokens.sum())

@@ -1,14 +1,18 @@
 """A bus's arguments, checked."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from metricsbus.measures.context import DIAGNOSTICS, Correct
+from metricsbus.adapters.protocol import Adapter
+from metricsbus.measures.declared import DIAGNOSTICS
+from metricsbus.observations.correct import Correct
+from metricsbus.recorder import check_table_arguments
 from metricsbus.recording.rows import RESERVED
 from metricsbus.sinks.base import Sink
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     max_samples: int
     slice_by: str | None
@@ -18,37 +22,87 @@ class Settings:
     max_chars: int
     console: bool
     sinks: Sequence[Sink]
-    diagnostics: Collection[str]
+    diagnostics: frozenset[str]
     correct: Correct
     thresholds: Mapping[str, float]
     stop_on: Collection[str]
     resume: bool
+    keep: str | None
+    disk_budget_gb: float
+    adapter: Adapter | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_chars, int) or self.max_chars < 1:
-            raise ValueError(f"max_chars is a whole number above 0; got {self.max_chars!r}.")
-        if not (self.redact is None or callable(self.redact)):
-            raise TypeError(f"redact is a function from text to text; got {self.redact!r}.")
-        if not (isinstance(self.correct, str | None) or callable(self.correct)):
-            raise TypeError(f"correct is a reward function's name, or a function of the rewards; got {self.correct!r}.")
-        for name in self.columns:
-            if name in RESERVED:
-                raise ValueError(f"a sample row has its own {name!r}; rename that dataset column to show it.")
+        check_table_arguments(self.max_samples, self.slice_by)
+        for name in ("audit", "console", "resume"):
+            _require(name, getattr(self, name), getattr(self, name) in (True, False, None), "True or False")
+        _require("max_chars", self.max_chars, _is_number(self.max_chars, int), "a whole number above 0")
+        _require(
+            "disk_budget_gb", self.disk_budget_gb, _is_number(self.disk_budget_gb, int | float), "a number above 0"
+        )
+        _require("keep", self.keep, self.keep in ("auto", "text", "numbers", None), '"text", "numbers" or None')
+        _require("redact", self.redact, self.redact is None or callable(self.redact), "a function from text to text")
+        is_rule = isinstance(self.correct, str | None) or callable(self.correct)
+        _require("correct", self.correct, is_rule, "a reward function's name, or a function of the rewards")
+        is_adapter = self.adapter is None or _has_methods(self.adapter, "wrappers")
+        _require("adapter", self.adapter, is_adapter, "an object with wrappers(trainer, observe)")
         for sink in self.sinks:
-            if isinstance(sink, type) or not all(callable(getattr(sink, verb, None)) for verb in ("write", "close")):
-                raise TypeError(f"a sink is an object with write(entry) and close(); got {sink!r}.")
+            _require(
+                "each of sinks", sink, _has_methods(sink, "write", "close"), "an object with write(entry) and close()"
+            )
+        if taken := [name for name in self.columns if name in RESERVED]:
+            raise ValueError(f"columns: a sample row has its own {taken[0]!r}; rename that dataset column to show it.")
+
+    def kept(self, method: str | None) -> str | None:
+        """What the store keeps. SFT's text is all in its dataset, and a run without tables expects none on disk."""
+        if self.keep != "auto":
+            return self.keep
+        return "numbers" if method == "sft" or not self.max_samples else "text"
 
 
-def names(given: str | Collection[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+class ArgumentError(TypeError, ValueError):
+    """An argument of the wrong type, or with a wrong value."""
+
+
+def _require(name: str, value: Any, holds: bool, what: str) -> None:
+    if not holds:
+        raise ArgumentError(f"{name} is {what}; got {value!r}.")
+
+
+def _is_number(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and value > 0
+
+
+def _has_methods(value: Any, *names: str) -> bool:
+    return not isinstance(value, type) and all(callable(getattr(value, name, None)) for name in names)
+
+
+def names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """One name, several or none."""
+    listed = (
+        ()
+        if given is None
+        else tuple(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else (given,)
+    )
+    _require(argument, given, all(isinstance(name, str) for name in listed), "a name or a list of names")
+    return listed
+
+
+def sinks_from(given: Any) -> tuple[Sink, ...]:
+    what = "a list of objects with write(entry) and close(), while trackers are chosen by the trainer's report_to"
+    _require("sinks", given, isinstance(given, Iterable | None) and not isinstance(given, str), what)
+    return tuple(given or ())
 
 
 def diagnostics_from(given: bool | Collection[str] | Mapping[str, bool]) -> frozenset[str]:
     """All, none, the groups listed, or all but those that a mapping sets to False."""
     if isinstance(given, bool):
         return frozenset(DIAGNOSTICS if given else ())
-    if unknown := [name for name in names(given) if name not in DIAGNOSTICS]:
+    _require("diagnostics", given, isinstance(given, Iterable), "True, False, or the names of groups")
+    listed = names("diagnostics", given)
+    if unknown := [name for name in listed if name not in DIAGNOSTICS]:
         raise ValueError(f"there are no diagnostics {unknown[0]!r}; the groups are {', '.join(DIAGNOSTICS)}.")
     if isinstance(given, Mapping):
         return frozenset(name for name in DIAGNOSTICS if given.get(name, True))
-    return frozenset(names(given))
+    return frozenset(listed)

@@ -1,6 +1,7 @@
 """Advantages within groups of completions, which may lie on several ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from metricsbus.core.losses import one_of
 from metricsbus.core.ranks import from_all
-from metricsbus.core.reporting import reporter
+from metricsbus.core.reporting import report
 from metricsbus.core.rewards import Rewarded
-from metricsbus.measures.rollouts import report_rewards, total_reward
+from metricsbus.observations.online import GroupRewards, total_reward
 
 SCALES = ("group", "batch", "none")
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
@@ -40,7 +41,7 @@ def group_advantages(
             raise ValueError(f"expected one reward for each completion, got shape {list(rewards.shape)}.")
         rewards = Rewarded(["reward"], rewards.detach().float()[:, None], torch.ones(1))
     parts = [torch.from_numpy(part) for part in from_all(rewards.values.cpu().numpy(), accelerator)]
-    values, weights = torch.cat(parts), rewards.weights.clone()
+    values, weights = torch.cat(parts), rewards.weights
     if group_size < 1 or len(values) % group_size or not len(values):
         raise ValueError(f"{len(values)} completions do not make whole groups of {group_size}.")
     if values.isinf().any():
@@ -55,9 +56,22 @@ def group_advantages(
     start = sum(map(len, parts[: 0 if accelerator is None else accelerator.process_index]))
     mine = every[start : start + len(rewards.values)].nan_to_num(0.0).float()
 
-    if len(mine) and (recorder := reporter()) is not None:
-        report_rewards(recorder, rewards.names, values, weights, group_size, start, mine.clone(), rewards.lengths)
+    if len(mine):
+        report(partial(_observed, rewards, values, group_size, start, mine))
     return mine.to(device)
+
+
+def _observed(own: Rewarded, values: Tensor, group_size: int, start: int, advantages: Tensor) -> GroupRewards:
+    """``values`` are the rewards of all ranks."""
+    return GroupRewards(
+        rewards=dict(zip(own.names, values.unbind(1), strict=True)),
+        weights=own.weights,
+        advantages=advantages,
+        group_size=group_size,
+        start=start,
+        token_counts=None if own.lengths is None else torch.tensor(own.lengths),
+        masked=None if own.masked is None else torch.tensor(own.masked),
+    )
 
 
 def _standard(values: Tensor, centred_by: int, scaled_by: int | None) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from metricsbus.core import models
+from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested
-from metricsbus.measures.tokens import wide
+from metricsbus.devices import wide
 
 
 class LocalSampler:
@@ -19,6 +20,7 @@ class LocalSampler:
     def __init__(self, model: Any, sampling: Sampling) -> None:
         self._model, self._sampling = model, sampling
 
+    @timed("generate")
     def generate(self, prompts: Sequence[Sequence[int]], *, n: int = 1, seed: int | None = None) -> list[Rollout]:
         """``n`` completions of each prompt in turn. Completion ``i`` depends on ``seed + i``, and not on the others."""
         rows, seed = requested(prompts, n, seed)

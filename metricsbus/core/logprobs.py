@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from metricsbus.core import models
 from metricsbus.layout import IGNORED_LABEL, SequenceLayout
-from metricsbus.measures.tokens import Scored
+from metricsbus.observations.tokens import Scored
 
 #: The most logits that are in float32 at once: 64 MiB.
 CHUNK_ELEMENTS = 2**24

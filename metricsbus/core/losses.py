@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from metricsbus.core.reporting import kept, reporter
-from metricsbus.measures import dpo, grpo
-from metricsbus.measures.tokens import Scored, report_work
-from metricsbus.recording.cells import TokenColumn
+from metricsbus.core.reporting import report
+from metricsbus.measures import dpo_loss as dpo
+from metricsbus.measures import grpo_loss as grpo
+from metricsbus.observations.offline import Pairs
+from metricsbus.observations.tokens import Scored
 
 Count = Tensor | float | None
 
@@ -47,12 +48,8 @@ def dpo_loss(
     logps = layout.sum(policy.logprobs, policy.mask)
     losses = dpo.pair_losses(weights, logps - ref_logps, layout.sum(policy.mask), beta, label_smoothing)
 
-    if (recorder := reporter()) is not None:
-        copy = kept(policy)
-        prompts = TokenColumn(copy.ids, layout.mask & ~copy.mask, layout if layout.packed else None)
-        report_work(recorder, layout.mask)
-        sft_weight = weights.get("sft", 0.0)
-        dpo.report_pairs(recorder, copy, logps.detach(), ref_logps, beta, prompts, losses.detach(), sft_weight)
+    sft = weights.get("sft", 0.0)
+    report(lambda: Pairs(tokens=policy, logps=logps, ref_logps=ref_logps, beta=beta, losses=losses, sft_weight=sft))
 
     used = torch.ones_like(losses) if pair_mask is None else _per_item("pair_mask", pair_mask, pairs, "pairs", policy)
     loss = share(losses, used != 0, num_pairs)
@@ -121,9 +118,7 @@ def grpo_loss(
     )
     by_sequence = grpo.sequence_losses(objective, policy, terms.loss)
 
-    if (recorder := reporter()) is not None:
-        report_work(recorder, policy.layout.mask, new=False)
-        grpo.report_update(recorder, objective, kept(policy), terms, exact_loss=True)
+    report(lambda: grpo.policy_update(objective, policy, terms, is_whole_loss=True))
 
     if by_sequence is not None:
         return by_sequence.sum() / (size if num_sequences is None else num_sequences)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from metricsbus.core.advantages import group_advantages
 from metricsbus.core.losses import Count, one_of, share
-from metricsbus.core.reporting import kept, reporter
+from metricsbus.core.reporting import report, without_rows
 from metricsbus.core.rewards import Rewards
 from metricsbus.core.rollouts import Rollout
-from metricsbus.measures import dpo, online
-from metricsbus.measures.tokens import Scored
+from metricsbus.measures.dpo_loss import pair_losses
+from metricsbus.observations.online import OnlinePairs
+from metricsbus.observations.tokens import Scored
 
 LOSSES = ("sigmoid", "ipo")
 
@@ -31,7 +32,7 @@ def rank_pairs(
     rollouts: Sequence[Rollout], rows: Sequence[Any], rewards: Rewards, missing_eos_penalty: float, **extra: Any
 ) -> RankedPairs:
     """Score two rollouts for each row, given side by side. A tie goes to the first."""
-    with online.without_rows(reporter()):
+    with without_rows():  # the table has a row for each pair, and none for a single completion
         rewarded = rewards(rollouts, rows, **extra)
         group_advantages(rewarded, 2, scale_rewards="none")  # for its metrics: a pair is a group of two
     cut_short = torch.tensor([rollout.finish_reason == "length" for rollout in rollouts])
@@ -54,11 +55,19 @@ def online_dpo_loss(
     """As ``dpo_loss``, but ``ipo`` is not divided by length, and a pair that lacks a score has a loss of 0."""
     layout, scores = policy.layout, pairs.scores.to(policy.logprobs.device)
     logratios = layout.sum(policy.logprobs - reference.logprobs.detach(), policy.mask)
-    losses = dpo.pair_losses({one_of("loss_type", loss_type, LOSSES): 1.0}, logratios, torch.ones_like(logratios), beta)
+    losses = pair_losses({one_of("loss_type", loss_type, LOSSES): 1.0}, logratios, torch.ones_like(logratios), beta)
     losses = losses.masked_fill(scores.view(2, -1).isnan().any(0), 0)
-    if (recorder := reporter()) is not None:
-        ended = torch.tensor([rollout.finish_reason == "stop" for rollout in pairs.rollouts], device=scores.device)
-        copy = kept(replace(policy, ref_logprobs=reference.logprobs))
-        online.report_online_pairs(recorder, copy, scores, ended, beta, pairs.prompts, losses.detach())
+    report(
+        lambda: OnlinePairs(
+            prompts=pairs.prompts,
+            tokens=replace(policy, ref_logprobs=reference.logprobs),
+            logps=layout.sum(policy.logprobs, policy.mask),
+            ref_logps=layout.sum(reference.logprobs, policy.mask),
+            beta=beta,
+            losses=losses,
+            scores=scores,
+            finished=torch.tensor([rollout.finish_reason == "stop" for rollout in pairs.rollouts]),
+        )
+    )
     used = torch.ones_like(losses, dtype=torch.bool) if pair_mask is None else pair_mask.to(losses.device)
     return share(losses, used, num_pairs)

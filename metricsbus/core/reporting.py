@@ -1,40 +1,41 @@
-"""How the core finds the recorder, and hands it tensors that are safe to keep."""
+"""How the core reports to whichever bus or recorder is listening. With none, all of this does nothing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from torch import Tensor
-
-from metricsbus.measures.tokens import Scored
-from metricsbus.recording.batch import Batch
-from metricsbus.recording.recorder import Recorder, listening
+from metricsbus.collector import Collector
+from metricsbus.observations.base import Observation
+from metricsbus.observations.batch import Batch
+from metricsbus.recorder import listening
 from metricsbus.recording.values import recomputing
 
 
-def reporter() -> Recorder | None:
+def _collector() -> Collector | None:
     """None if nothing listens, or if a checkpointed forward pass is being run again for its gradient."""
     return None if recomputing() else listening()
 
 
-def kept(scored: Scored) -> Scored:
-    """A copy without a graph, since the caller may change its tensors before they are read."""
-    copies: dict[str, Any] = {k: v.detach().clone() for k, v in vars(scored).items() if isinstance(v, Tensor)}
-    return Scored(scored.layout, **copies)
+def report(make: Callable[[], Observation]) -> None:
+    """The observation is made only if something listens, and copied, since the caller may change its tensors."""
+    if (collector := _collector()) is not None:
+        collector.observe(make().copy())
 
 
 def examples(size: int) -> Batch | None:
     """The batch in hand as ``size`` examples, such as its completions."""
-    recorder = reporter()
-    return None if recorder is None else recorder._fitted(size)
+    return None if (collector := _collector()) is None else collector.examples(size)
+
+
+def about(batch: Batch | None) -> AbstractContextManager[None]:
+    """What is recorded meanwhile describes these examples."""
+    return nullcontext() if (collector := _collector()) is None or batch is None else collector.about(batch)
+
+
+def without_rows() -> AbstractContextManager[None]:
+    return nullcontext() if (collector := _collector()) is None else collector.without_rows()
 
 
 @contextmanager
-def about(batch: Batch | None) -> Iterator[None]:
-    """What is recorded meanwhile describes these examples."""
-    recorder = reporter()
-    if recorder is None or batch is None:
+def timed(span: str) -> Iterator[None]:
+    with nullcontext() if (collector := _collector()) is None else collector.clock.span(span):
         yield
-    else:
-        with recorder._in(batch):
-            yield

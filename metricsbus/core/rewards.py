@@ -5,19 +5,22 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from metricsbus import keys
 from metricsbus.core import models
 from metricsbus.core.ranks import together
-from metricsbus.core.reporting import about, examples, reporter
+from metricsbus.core.reporting import about, examples, report, timed
 from metricsbus.core.rollouts import Rollout
-from metricsbus.measures.rollouts import report_completions, reward_names, total_reward
-from metricsbus.recording.recorder import current
+from metricsbus.observations.online import Completions, total_reward
+from metricsbus.observations.timing import FUNCTION
+from metricsbus.recorder import current, listening
+from metricsbus.recording.rows import RESERVED
 
 _OWN_ARGUMENTS = ("prompt", "prompts", "completion", "completions", "completion_ids")
 
@@ -32,6 +35,8 @@ class Rewarded:
     weights: Tensor
     #: The tokens in each completion.
     lengths: list[int] | None = None
+    #: The completions that the loss will leave out.
+    masked: list[bool] | None = None
 
     @property
     def total(self) -> Tensor:
@@ -60,7 +65,7 @@ class Rewards:
         for name, given in (("weights", weights), ("processing classes", processing_classes)):
             if given is not None and len(given) != count:
                 raise ValueError(f"there are {len(given)} reward {name} for {count} reward functions.")
-        self._names = reward_names([_name(function) for function in self._functions])
+        self._names = keys.distinct([keys.clean(_name(function)) for function in self._functions])
         for name, function, reader in zip(self._names, self._functions, processing_classes, strict=True):
             if is_reward_model(function) and reader is None:
                 raise ValueError(f"the reward model {name!r} needs its tokenizer in processing_classes.")
@@ -69,29 +74,38 @@ class Rewards:
 
     def __call__(self, rollouts: Sequence[Rollout], rows: Sequence[Mapping[str, Any]], **extra: Any) -> Rewarded:
         """Score the rollouts. ``rows[rollout.group]`` is each one's dataset row; ``extra`` goes to every function."""
-        with together(self._accelerator), about(examples(len(rollouts))):
+        with timed("reward"), together(self._accelerator), about(examples(len(rollouts))):
             rows = [rows[rollout.group] for rollout in rollouts]
             prompts, ids = [row["prompt"] for row in rows], [list(rollout.completion_ids) for rollout in rollouts]
             texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
-            if (recorder := reporter()) is not None:
-                reasons = [rollout.finish_reason for rollout in rollouts]
-                prompt_ids = [rollout.prompt_ids for rollout in rollouts]
-                report_completions(recorder, prompts, prompt_ids, ids, reasons, _as_replies(prompts, texts))
+            report(functools.partial(_observed, rollouts, prompts, texts))
 
             columns = dict.fromkeys(name for row in rows for name in row if name not in _OWN_ARGUMENTS)
             shared: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns}
             shared |= {"log_metric": _log_metric, "log_extra": _log_extra} | extra
             results = []
-            for function, reader in zip(self._functions, self._readers, strict=True):
+            for name, function, reader in zip(self._names, self._functions, self._readers, strict=True):
                 # Lists of its own, since a function may change them.
                 given = {"prompts": list(prompts), "completions": _as_replies(prompts, texts)}
-                if is_reward_model(function):
-                    results.append(_classify(function, reader, **given))
-                else:
-                    results.append(function(**given, completion_ids=[list(tokens) for tokens in ids], **shared))
-            values = [_numbers(*named, len(ids)) for named in zip(self._names, _awaited(results), strict=True)]
+                with timed(FUNCTION + name):
+                    if is_reward_model(function):
+                        results.append(_classify(function, reader, **given))
+                    else:
+                        results.append(function(**given, completion_ids=[list(tokens) for tokens in ids], **shared))
+            results = _awaited(self._names, results)
+            values = [_numbers(*named, len(ids)) for named in zip(self._names, results, strict=True)]
         table = torch.tensor(values, dtype=torch.float32).T
         return Rewarded(list(self._names), table, self._weights.clone(), [len(tokens) for tokens in ids])
+
+
+def _observed(rollouts: Sequence[Rollout], prompts: Sequence[Any], texts: Sequence[str]) -> Completions:
+    return Completions(
+        prompts=prompts,
+        completions=_as_replies(prompts, texts),
+        completion_ids=[rollout.completion_ids for rollout in rollouts],
+        prompt_ids=[rollout.prompt_ids for rollout in rollouts],
+        truncated=[rollout.finish_reason == "length" for rollout in rollouts],
+    )
 
 
 def _as_replies(prompts: Sequence[Any], texts: Sequence[str]) -> list[Any]:
@@ -100,11 +114,15 @@ def _as_replies(prompts: Sequence[Any], texts: Sequence[str]) -> list[Any]:
 
 
 def _log_metric(name: str, value: float) -> None:
-    current().mean(name, value)
+    """TRL takes any name, so a function written for it may use one that the recorder would refuse."""
+    if (collector := listening()) is not None and not keys.is_plain(name):
+        collector.window.add_number(name.lstrip(keys.HIDDEN), "mean", float(value), collector.batch)
+    else:
+        current().mean(name, value)
 
 
-def _log_extra(column: str, values: Sequence[Any]) -> None:
-    current().samples(**{column: values})
+def _log_extra(column: str, values: Iterable[Any]) -> None:
+    current().samples(**{f"extra/{column}" if column in RESERVED else column: values})
 
 
 def is_reward_model(function: Any) -> bool:
@@ -145,12 +163,13 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _awaited(results: list[Any]) -> list[Any]:
-    async def wait(result: Awaitable[Any]) -> Any:
-        return await result
+def _awaited(names: Sequence[str], results: list[Any]) -> list[Any]:
+    async def wait(name: str, result: Awaitable[Any]) -> Any:
+        with timed(FUNCTION + name):
+            return await result
 
     futures = {
-        place: asyncio.run_coroutine_threadsafe(wait(result), _loop())
+        place: asyncio.run_coroutine_threadsafe(wait(names[place], result), _loop())
         for place, result in enumerate(results)
         if inspect.isawaitable(result)
     }

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from metricsbus.core.ranks import together
+from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested, reshapes
 from metricsbus.core.server import RolloutError, Server
 from metricsbus.core.weights import Communicator, sync_by_folder
@@ -44,6 +45,7 @@ class VLLMSampler:
         self._require_logprobs, self._true_logprobs = require_logprobs, False
         self._model: str | None = None
 
+    @timed("generate")
     def generate(self, prompts: Sequence[Sequence[int]], *, n: int = 1, seed: int | None = None) -> list[Rollout]:
         """``n`` completions of each prompt in turn. Completion ``i`` is drawn with ``seed + i``."""
         with self._connected():

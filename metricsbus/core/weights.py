@@ -48,7 +48,7 @@ def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None, merge: bool)
         yield from _walk(trained[0] if trained else module.original_module, prefix, seen, merge)
     else:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if name not in module._non_persistent_buffers_set and id(tensor) not in (seen or ()):
+            if name not in module._non_persistent_buffers_set and id(tensor) not in (seen or ()):  # noqa: SLF001
                 if seen is not None:
                     seen[id(tensor)] = tensor
                 yield prefix + name, tensor.detach()

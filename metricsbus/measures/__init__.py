@@ -1,1 +1,4 @@
-"""The one definition of each metric, shared by the loss core and the TRL adapters; and the alerts."""
+"""Pure functions from observations to statistics and table rows. Each metric is declared beside its formula."""
+
+# Importing these declares their metrics.
+from metricsbus.measures import dpo, grpo, rollouts, sequences, timing, work  # noqa: F401

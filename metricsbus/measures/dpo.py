@@ -1,112 +1,156 @@
-"""DPO's losses and metrics. Sequence ``i`` is a chosen one, and ``pairs + i`` is its rejected one."""
+"""The metrics of preference pairs: DPO's, and Online DPO's."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from metricsbus.measures import context
-from metricsbus.measures.tokens import Scored, original, wide
-from metricsbus.recording.recorder import Recorder
+from metricsbus.devices import wide
+from metricsbus.measures.declared import Merged, Values, after_merge, metric
+from metricsbus.measures.dpo_loss import chosen_tokens
+from metricsbus.measures.work import LOSS, TOKEN_LOSS
+from metricsbus.observations.offline import Pairs
+from metricsbus.observations.online import OnlinePairs
+from metricsbus.recording.statistics import State
 
-#: Losses with a value for each pair. ``sft`` is the other one defined here: a mean over the chosen tokens.
-PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "sigmoid_norm")
-
-
-def pair_losses(
-    weights: Mapping[str, float], logratios: Tensor, lengths: Tensor, beta: float, label_smoothing: float = 0.0
-) -> Tensor:
-    """``[pairs]``: the weighted sum of the per-pair losses, from each sequence's log-ratio and completion length."""
-    gap = torch.sub(*logratios.chunk(2))
-    gap_per_token = torch.sub(*(logratios / lengths.clamp(min=1)).chunk(2))
-    definitions = {
-        "sigmoid": lambda: -logsigmoid(beta * gap),
-        "sigmoid_norm": lambda: -logsigmoid(beta * gap_per_token),
-        "hinge": lambda: (1 - beta * gap).relu(),
-        "ipo": lambda: (gap_per_token - 0.5 / beta).square(),
-        # The sigmoid loss, unbiased when this share of the labels is flipped (Chowdhury et al., 2024).
-        "robust": lambda: (
-            (label_smoothing * logsigmoid(-beta * gap) - (1 - label_smoothing) * logsigmoid(beta * gap))
-            / (1 - 2 * label_smoothing)
-        ),
-    }
-    return sum((weight * definitions[name]() for name, weight in weights.items() if name != "sft"), gap * 0)
+MARGIN, LENGTH_GAP, MARGIN_PLUS_GAP = "~margin", "~length_gap", "~margin_plus_gap"
+_CHOSEN, _REJECTED = 0, 1
 
 
-def chosen_tokens(scored: Scored) -> Tensor:
-    sequences = len(scored.layout)
-    return scored.mask & scored.layout.spread(torch.arange(sequences, device=scored.mask.device) < sequences // 2)
+@metric("rewards/accuracies", Pairs, replaces=True, chart="Preference")
+@metric("rewards/accuracies/stderr", Pairs, "stderr", groups=("stderr",), only_in="eval")
+def accuracy(seen: Pairs) -> Values:
+    return seen.wins
 
 
-def _side(scored: Scored, values: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Per-token values, and the mask of the chosen (0) or the rejected (1) tokens among them."""
-    if not scored.layout.packed:
-        return values.chunk(2)[side], scored.mask.chunk(2)[side]
-    return values, chosen_tokens(scored) ^ scored.mask if side else chosen_tokens(scored)
+@metric("rewards/margins", Pairs, replaces=True, chart="Preference")
+@metric("rewards/margins/stderr", Pairs, "stderr", groups=("stderr",), only_in="eval")
+@metric("pairs/margin", Pairs, "histogram", groups=("histograms",), chart="Preference")
+@metric(MARGIN, Pairs, "std", groups=("pairs",))
+def margin(seen: Pairs) -> Values:
+    return seen.margins
 
 
-def report_pairs(
-    recorder: Recorder,
-    scored: Scored,
-    logps: Tensor,
-    ref_logps: Tensor,
-    beta: float,
-    prompts: Any,
-    losses: Tensor | None = None,
-    sft_weight: float = 0.0,
-) -> None:
-    """Record one microbatch. ``logps`` and ``ref_logps`` are ``[2 * pairs]``; ``prompts`` is a table column.
+@metric("rewards/chosen", Pairs, replaces=True, chart="Preference: rewards")
+def chosen_reward(seen: Pairs) -> Values:
+    return seen.rewards[_CHOSEN]
 
-    ``losses`` (from :func:`pair_losses`) and ``sft_weight`` make the loss exact; leave them out where it cannot be.
-    Nothing passed may carry a graph, or be changed afterwards.
-    """
-    pairs, on = len(logps) // 2, context.context_of(recorder)
-    batch = recorder._fitted(pairs).laid_out(scored.layout)
-    own = recorder._own
-    with recorder._in(batch):
-        chosen, rejected = (beta * (logps - ref_logps)).chunk(2)
-        margin, wins = chosen - rejected, torch.where((chosen - rejected).isnan(), torch.nan, chosen > rejected)
-        lengths = scored.layout.sum(scored.mask).chunk(2)
-        for side, rewards, side_logps in zip(("chosen", "rejected"), (chosen, rejected), logps.chunk(2), strict=True):
-            own("mean", f"rewards/{side}", rewards)
-            own("mean", f"logps/{side}", side_logps)
-        own("mean", "rewards/margins", margin)
-        own("mean", "rewards/accuracies", wins)
-        if scored.entropy is not None:
-            own("mean", "entropy", scored.entropy, scored.mask)
-        if scored.mean_logits is not None:
-            own("mean", "logits/chosen", *_side(scored, scored.mean_logits, 0))
-            own("mean", "logits/rejected", *_side(scored, scored.mean_logits, 1))
-        if scored.top1 is not None:
-            own("mean", "mean_token_accuracy", *_side(scored, scored.top1, 0))
-        if losses is not None:
-            own("mean", context.LOSS, losses)
-            if sft_weight:
-                own("mean", context.TOKEN_LOSS, *_side(scored, -sft_weight * scored.logprobs, 0))
 
-        if "pairs" in on.diagnostics:
-            gap = lengths[0] - lengths[1]
-            own("mean", "pairs/chosen_below_reference", chosen < 0)
-            own("std", context.MARGIN, margin)
-            own("std", context.LENGTH_GAP, gap, margin.isfinite())
-            own("std", context.MARGIN_PLUS_GAP, wide(margin) + gap)
-        if "histograms" in on.diagnostics:
-            own("histogram", "pairs/margin", margin)
-        if "stderr" in on.diagnostics and on.evaluating:
-            own("stderr", "rewards/margins/stderr", margin)
-            own("stderr", "rewards/accuracies/stderr", wins)
+@metric("rewards/rejected", Pairs, replaces=True, chart="Preference: rewards")
+def rejected_reward(seen: Pairs) -> Values:
+    return seen.rewards[_REJECTED]
 
-    if recorder._max_samples:
-        columns = {
-            "prompt": original(batch, "prompt") or prompts,
-            "chosen": scored.column(recorder, 0, original(batch, "chosen")),
-            "rejected": scored.column(recorder, pairs, original(batch, "rejected")),
-            "chosen_reward": chosen,
-            "rejected_reward": rejected,
-            "margin": margin,
-            "chosen_length": lengths[0],
-            "rejected_length": lengths[1],
-        }
-        recorder._rows(batch, columns, margin)
+
+@metric("logps/chosen", Pairs, replaces=True, chart="Policy: log-probs")
+def chosen_logp(seen: Pairs) -> Values:
+    return seen.logps[: len(seen)]
+
+
+@metric("logps/rejected", Pairs, replaces=True, chart="Policy: log-probs")
+def rejected_logp(seen: Pairs) -> Values:
+    return seen.logps[len(seen) :]
+
+
+def _side(seen: Pairs, field: str, side: int) -> tuple[Tensor, Tensor] | None:
+    """One of the per-token values, with the mask of one side's tokens."""
+    tokens = seen.tokens
+    if tokens is None or (values := getattr(tokens, field)) is None:
+        return None
+    if not tokens.layout.packed:
+        return values.chunk(2)[side], tokens.mask.chunk(2)[side]
+    return values, chosen_tokens(tokens) if side == _CHOSEN else chosen_tokens(tokens) ^ tokens.mask
+
+
+@metric("logits/chosen", Pairs, replaces=True)
+def chosen_logits(seen: Pairs) -> Values:
+    return _side(seen, "mean_logits", _CHOSEN)
+
+
+@metric("logits/rejected", Pairs, replaces=True)
+def rejected_logits(seen: Pairs) -> Values:
+    return _side(seen, "mean_logits", _REJECTED)
+
+
+@metric("mean_token_accuracy", Pairs, replaces=True, chart="Policy")
+def token_accuracy(seen: Pairs) -> Values:
+    return _side(seen, "top1", _CHOSEN)
+
+
+@metric(LOSS, Pairs)
+def pair_loss(seen: Pairs) -> Values:
+    return seen.losses
+
+
+@metric(TOKEN_LOSS, Pairs)
+def sft_loss(seen: Pairs) -> Values:
+    chosen = _side(seen, "logprobs", _CHOSEN) if seen.losses is not None and seen.sft_weight else None
+    return None if chosen is None else (-seen.sft_weight * chosen[0], chosen[1])
+
+
+@metric("pairs/chosen_below_reference", Pairs, groups=("pairs",), chart="Policy")
+def chosen_below_reference(seen: Pairs) -> Values:
+    return seen.rewards[_CHOSEN] < 0
+
+
+@metric(LENGTH_GAP, Pairs, "std", groups=("pairs",))
+def length_gap(seen: Pairs) -> Values:
+    return None if seen.length_gaps is None else (seen.length_gaps, seen.margins.isfinite())
+
+
+@metric(MARGIN_PLUS_GAP, Pairs, "std", groups=("pairs",))
+def margin_plus_gap(seen: Pairs) -> Values:
+    return None if seen.length_gaps is None else wide(seen.margins) + seen.length_gaps
+
+
+@after_merge("pairs/margin_length_correlation", Pairs, groups=("pairs",), chart="Policy")
+def margin_length_correlation(states: Mapping[str, State]) -> Merged:
+    """Pearson's r, from var(x + y) = var(x) + var(y) + 2 cov(x, y)."""
+    x, y, both = (states.get(name, State()) for name in (MARGIN, LENGTH_GAP, MARGIN_PLUS_GAP))
+    if not x.weight == y.weight == both.weight or x.low >= x.high or y.low >= y.high:
+        return None
+    return max(-1.0, min(1.0, (both.spread - x.spread - y.spread) / (2 * math.sqrt(x.spread * y.spread)))), both.weight
+
+
+def _kl(seen: OnlinePairs) -> Tensor:
+    return torch.sub(*seen.objective_sums or (seen.logps, seen.ref_logps))
+
+
+@metric("objective/kl", OnlinePairs, replaces=True)
+def online_kl(seen: OnlinePairs) -> Values:
+    return _kl(seen)
+
+
+@metric("objective/entropy", OnlinePairs, replaces=True)
+def online_entropy(seen: OnlinePairs) -> Values:
+    return -(seen.objective_sums or [seen.logps])[0]
+
+
+@metric("objective/non_score_reward", OnlinePairs, replaces=True)
+def kl_penalty(seen: OnlinePairs) -> Values:
+    return -seen.beta * _kl(seen)
+
+
+@metric("objective/rlhf_reward", OnlinePairs, replaces=True)
+def penalised_score(seen: OnlinePairs) -> Values:
+    return seen.scores - seen.beta * _kl(seen), ~seen.scores.isnan()
+
+
+@metric("objective/scores", OnlinePairs, replaces=True)
+def score(seen: OnlinePairs) -> Values:
+    return seen.scores, ~seen.scores.isnan()
+
+
+@metric("objective/scores_margin", OnlinePairs, replaces=True)
+def score_margin(seen: OnlinePairs) -> Values:
+    return torch.sub(*seen.scores.chunk(2)), ~seen.scores.view(2, -1).isnan().any(0)
+
+
+@metric("val/contain_eos_token", OnlinePairs, replaces=True)
+def finished(seen: OnlinePairs) -> Values:
+    return seen.finished
+
+
+@metric("beta", OnlinePairs, replaces=True)
+def beta(seen: OnlinePairs) -> Values:
+    return torch.full((len(seen),), seen.beta, dtype=torch.float64)

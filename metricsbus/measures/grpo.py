@@ -1,189 +1,114 @@
-"""GRPO's per-token loss, and the metrics of one update. Those of a rollout are in ``rollouts.py``."""
+"""The metrics of one GRPO update. Those of its rollout are in ``rollouts.py``."""
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from metricsbus.measures import context
-from metricsbus.measures.tokens import Scored, wide
-from metricsbus.recording.recorder import Recorder
+from metricsbus.measures.declared import Merged, Values, after_merge, metric
+from metricsbus.measures.grpo_loss import k3
+from metricsbus.measures.work import LOSS
+from metricsbus.observations.online import Clipping, PolicyUpdate, ReferenceGap
+from metricsbus.recording.statistics import State
 
-LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo")
-#: Losses that clip the ratio on both sides, and so have the ``clip_ratio`` keys.
-CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
-SAMPLER_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
-
-
-class Objective(NamedTuple):
-    loss_type: str = "dapo"
-    epsilon_low: float = 0.2
-    epsilon_high: float = 0.2
-    #: An upper bound on the ratio, whatever the advantage.
-    delta: float | None = None
-    #: ``token``, or ``sequence`` for one ratio from the mean log-ratio.
-    level: str = "token"
-    beta: float = 0.0
-    #: Weigh the KL by the token's ratio, which unbiases its gradient.
-    correct_kl: bool = True
-    max_completion_length: int | None = None
-    #: One of ``SAMPLER_MODES``, to correct for the sampler's log-probs.
-    sampler_mode: str | None = None
-    sampler_min: float | None = None
-    sampler_max: float | None = None
+SAMPLER_RATIO = "~sampler_ratio"
 
 
-@dataclass
-class Terms:
-    """Each is per token, or ``[sequences]`` where it is defined for a sequence as a whole."""
-
-    loss: Tensor
-    #: None where nothing can be clipped, since the policy is still the one that made the rollout.
-    ratio: Tensor | None
-    advantages: Tensor
-    kl: Tensor | None = None
-    #: The trainer's log-prob less the sampler's, per token; NaN where the sampler gave none.
-    sampler_gap: Tensor | None = None
-    #: The sampler correction as it is ``raw`` and as it is ``used``, and where it was ``modified``.
-    correction: dict[str, Tensor] = field(default_factory=dict)
+def _masked(seen: PolicyUpdate, values: Tensor | None) -> Values:
+    """Values that are per token get the mask; those that are per completion need none."""
+    return None if values is None else (values, None if values.ndim == 1 else seen.tokens.mask)
 
 
-def token_terms(
-    objective: Objective,
-    scored: Scored,
-    advantages: Tensor,
-    old_logprobs: Tensor | None = None,
-    sampler_logprobs: Tensor | None = None,
-) -> Terms:
-    """The differentiable loss of each token, 0 where masked. ``advantages`` is ``[sequences]``, or per token."""
-    layout, idle = scored.layout, ~scored.mask
-    logprobs = scored.logprobs.masked_fill(idle, 0)
-    old = logprobs.detach() if old_logprobs is None else old_logprobs.masked_fill(idle, 0)
-    logratio = logprobs - old
-    ratio = (logratio if objective.level == "token" else layout.mean(logratio, scored.mask)).exp()
-    if objective.delta is not None and objective.loss_type in CLIPPED:
-        capped = ratio.clamp(max=objective.delta)
-    else:
-        capped = ratio
-
-    def per_token(values: Tensor) -> Tensor:
-        return layout.spread(values) if values.ndim == 1 else values
-
-    gain = per_token(advantages)
-    if objective.loss_type == "cispo":
-        loss = -gain * per_token(ratio.detach().clamp(max=objective.epsilon_high)) * logprobs
-    else:
-        loss = clipped_loss(objective, per_token(ratio), per_token(capped), gain)
-
-    terms = Terms(loss, capped, advantages)
-    if sampler_logprobs is not None:
-        terms.sampler_gap = (old - sampler_logprobs).masked_fill(idle, 0)
-        if objective.sampler_mode is not None:
-            terms.correction = _sampler_correction(objective, scored, terms.sampler_gap)
-            loss = loss * per_token(terms.correction["used"])
-    if objective.beta and scored.ref_logprobs is not None:
-        terms.kl = k3(scored.ref_logprobs.masked_fill(idle, 0) - logprobs)
-        if objective.correct_kl:
-            terms.kl = terms.kl * logratio.exp()
-        loss = loss + objective.beta * terms.kl
-    terms.loss = loss.masked_fill(idle, 0)
-    return terms
+@metric("kl", PolicyUpdate, replaces=True, chart="Policy")
+def kl(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.kl)
 
 
-def clipped_loss(objective: Objective, ratio: Tensor, capped: Tensor, advantages: Tensor) -> Tensor:
-    """PPO's pessimistic bound. ``capped`` is the ratio under ``delta``."""
-    clipped = ratio.clamp(1 - objective.epsilon_low, 1 + objective.epsilon_high)
-    return -torch.minimum(advantages * capped, advantages * clipped)
+@metric("kl", ReferenceGap, replaces=True, chart="Policy")
+def rollout_kl(seen: ReferenceGap) -> Values:
+    return seen.gaps, seen.mask
 
 
-def k3(logratio: Tensor) -> Tensor:
-    """Schulman's estimate of KL(p, q) from log q - log p at a sample of p: never negative, and unbiased."""
-    return logratio.expm1() - logratio
+@metric("entropy", PolicyUpdate, replaces=True, chart="Policy")
+def entropy(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.tokens.entropy)
 
 
-def _sampler_correction(objective: Objective, scored: Scored, gap: Tensor) -> dict[str, Tensor]:
-    level, action = str(objective.sampler_mode).split("_")
-    gap = gap.nan_to_num(0.0)
-    raw = (gap if level == "token" else scored.layout.sum(gap, scored.mask)).exp()
-    low = -math.inf if objective.sampler_min is None else objective.sampler_min
-    high = math.inf if objective.sampler_max is None else objective.sampler_max
-    outside = (raw < low) | (raw > high)
-    used = raw.clamp(low, high) if action == "truncate" else raw.masked_fill(outside, 0)
-    return {"raw": raw, "used": used, "modified": outside}
+@metric(LOSS, PolicyUpdate)
+def loss(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.losses)
 
 
-def sequence_losses(objective: Objective, scored: Scored, loss: Tensor) -> Tensor | None:
-    """``[sequences]`` for the losses that are a mean over completions; None for those that are one over tokens."""
-    if objective.loss_type == "grpo":
-        return scored.layout.mean(loss, scored.mask)
-    if objective.loss_type == "dr_grpo":
-        if not objective.max_completion_length:
-            raise ValueError("the dr_grpo loss divides by max_completion_length, so it needs one.")
-        return scored.layout.sum(loss, scored.mask) / objective.max_completion_length
-    return None
+def _two_sided(seen: PolicyUpdate) -> Clipping | None:
+    return None if seen.clipping is None or seen.clipping.capped_only else seen.clipping
 
 
-@torch.no_grad()
-def report_update(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms, exact_loss: bool) -> None:
-    """Record one microbatch of completions. Nothing passed may be changed afterwards."""
-    scored, on = scored.detached(), context.context_of(recorder)
-    layout, mask = scored.layout, scored.mask
-    batch = recorder._fitted(len(layout)).laid_out(layout)
-
-    def record(reduction: str, key: str, values: Tensor, within: Tensor = mask, sliced: bool = False) -> None:
-        recorder._own(reduction, key, values.detach(), None if values.ndim == 1 else within, sliced)
-
-    with recorder._in(batch):
-        if scored.entropy is not None:
-            record("mean", "entropy", scored.entropy, sliced=True)
-        if terms.kl is not None:
-            record("mean", "kl", terms.kl, sliced=True)
-        if exact_loss:
-            by_sequence = terms.loss if terms.loss.ndim == 1 else sequence_losses(objective, scored, terms.loss)
-            record("mean", context.LOSS, terms.loss if by_sequence is None else by_sequence, sliced=True)
-
-        if objective.loss_type in (*CLIPPED, "cispo"):
-            _report_clipping(recorder, objective, scored, terms)
-
-        if terms.sampler_gap is not None:
-            gap, known = terms.sampler_gap, mask & ~terms.sampler_gap.isnan()
-            if "sampler" in on.diagnostics:
-                record("mean", "sampler/kl", k3(gap), known)
-                record("std", context.SAMPLER_RATIO, gap.exp(), known)
-            if terms.correction:
-                for reduction in ("mean", "max"):
-                    record(reduction, f"sampling/sampling_logp_difference/{reduction}", gap.abs(), known)
-                for reduction in ("min", "mean", "max"):
-                    record(reduction, f"sampling/importance_sampling_ratio/{reduction}", terms.correction["used"])
-                    record(reduction, f"sampling/raw_importance_sampling_ratio/{reduction}", terms.correction["raw"])
-                record("mean", "sampling/frac_modified_importance_sampling_ratio", terms.correction["modified"])
-
-    if on.completions is not None:
-        on.completions.attach(batch.ids, scored.column(recorder))
+@metric("clip_ratio/low_mean", PolicyUpdate, replaces=True, sliced=False)
+@metric("clip_ratio/low_min", PolicyUpdate, "min", replaces=True)
+def clipped_below(seen: PolicyUpdate) -> Values:
+    return (clipping.low, clipping.tokens) if (clipping := _two_sided(seen)) else None
 
 
-def _report_clipping(recorder: Recorder, objective: Objective, scored: Scored, terms: Terms) -> None:
-    """Each completion's clipped share, weighted by its tokens where the ratio is per token."""
-    layout, ratio, gain = scored.layout, terms.ratio, terms.advantages
-    lengths = layout.sum(scored.mask) if objective.level == "token" or gain.ndim > 1 else None
-    if ratio is None:
-        low = high = both = torch.zeros_like(gain)
-    else:
-        if ratio.ndim != gain.ndim:
-            ratio, gain = (layout.spread(values) if values.ndim == 1 else values for values in (ratio, gain))
-        ceiling = objective.epsilon_high + (objective.loss_type != "cispo")
-        low, high = (ratio < 1 - objective.epsilon_low) & (gain < 0), (ratio > ceiling) & (gain > 0)
-        low, high = (
-            wide(hits) if lengths is None else wide(layout.sum(hits, scored.mask)) / lengths for hits in (low, high)
-        )
-        both = low + high
-    if objective.loss_type == "cispo":
-        recorder._own("mean", "cispo_clip_ratio", high, lengths, sliced=False)
-        return
-    for side, shares in (("low", low), ("high", high), ("region", both)):
-        recorder._own("mean", f"clip_ratio/{side}_mean", shares, lengths, sliced=False)
-    has_tokens = None if lengths is None else lengths > 0
-    recorder._own("min", "clip_ratio/low_min", low, has_tokens)
-    recorder._own("max", "clip_ratio/high_max", high, has_tokens)
+@metric("clip_ratio/high_mean", PolicyUpdate, replaces=True, sliced=False)
+@metric("clip_ratio/high_max", PolicyUpdate, "max", replaces=True)
+def clipped_above(seen: PolicyUpdate) -> Values:
+    return (clipping.high, clipping.tokens) if (clipping := _two_sided(seen)) else None
+
+
+@metric("clip_ratio/region_mean", PolicyUpdate, replaces=True, sliced=False, chart="Policy")
+def clipped(seen: PolicyUpdate) -> Values:
+    return (clipping.low + clipping.high, clipping.tokens) if (clipping := _two_sided(seen)) else None
+
+
+@metric("cispo_clip_ratio", PolicyUpdate, replaces=True, sliced=False)
+def capped(seen: PolicyUpdate) -> Values:
+    clipping = seen.clipping
+    return (clipping.high, clipping.tokens) if clipping is not None and clipping.capped_only else None
+
+
+def _sampled(seen: PolicyUpdate, gap: Tensor) -> Tensor:
+    """The tokens for which the sampler gave a log-prob."""
+    return seen.tokens.mask & ~gap.isnan()
+
+
+@metric("sampler/kl", PolicyUpdate, groups=("sampler",), sliced=False, chart="Policy")
+def sampler_kl(seen: PolicyUpdate) -> Values:
+    return None if (gap := seen.sampler_gap) is None else (k3(gap), _sampled(seen, gap))
+
+
+@metric(SAMPLER_RATIO, PolicyUpdate, "std", groups=("sampler",), sliced=False)
+def sampler_ratio(seen: PolicyUpdate) -> Values:
+    return None if (gap := seen.sampler_gap) is None else (gap.exp(), _sampled(seen, gap))
+
+
+@after_merge("sampler/ess", PolicyUpdate, groups=("sampler",), chart="Policy")
+def effective_sample_size(states: Mapping[str, State]) -> Merged:
+    """(sum of ratios)² / (n * sum of squared ratios)."""
+    ratios = states.get(SAMPLER_RATIO, State())
+    return (
+        (1 / (1 + ratios.spread * ratios.weight / ratios.total / ratios.total), ratios.weight) if ratios.total else None
+    )
+
+
+@metric("sampling/sampling_logp_difference/mean", PolicyUpdate, replaces=True, sliced=False)
+@metric("sampling/sampling_logp_difference/max", PolicyUpdate, "max", replaces=True)
+def sampler_distance(seen: PolicyUpdate) -> Values:
+    return None if (gap := seen.sampler_gap) is None or not seen.correction else (gap.abs(), _sampled(seen, gap))
+
+
+@metric("sampling/importance_sampling_ratio/mean", PolicyUpdate, replaces=True, sliced=False)
+@metric("sampling/importance_sampling_ratio/min", PolicyUpdate, "min", replaces=True)
+@metric("sampling/importance_sampling_ratio/max", PolicyUpdate, "max", replaces=True)
+def correction(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.correction.get("used"))
+
+
+@metric("sampling/raw_importance_sampling_ratio/mean", PolicyUpdate, replaces=True, sliced=False)
+@metric("sampling/raw_importance_sampling_ratio/min", PolicyUpdate, "min", replaces=True)
+@metric("sampling/raw_importance_sampling_ratio/max", PolicyUpdate, "max", replaces=True)
+def raw_correction(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.correction.get("raw"))
+
+
+@metric("sampling/frac_modified_importance_sampling_ratio", PolicyUpdate, replaces=True, sliced=False)
+def correction_was_bounded(seen: PolicyUpdate) -> Values:
+    return _masked(seen, seen.correction.get("modified"))

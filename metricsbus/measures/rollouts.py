@@ -1,73 +1,47 @@
-"""The metrics and table rows of one rollout: its completions, rewards and groups. Each is recorded once."""
+"""The metrics of one rollout: its completions, rewards and groups. Each is measured once, however often it is used."""
 
-import zlib
-from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.measures import context
-from metricsbus.measures.tokens import wide
-from metricsbus.recording import cells, keys
-from metricsbus.recording.recorder import Recorder
+from metricsbus import keys
+from metricsbus.devices import send, wide
+from metricsbus.measures.declared import Merged, Values, after_merge, metric, parts_of
+from metricsbus.observations.correct import deciding_function
+from metricsbus.observations.online import Completions, GroupRewards
+from metricsbus.recording.statistics import State
+
+#: Each function's part in the learning signal.
+SIGNAL = "~signal/{}"
+#: For the alerts: completions in a rollout without any reward; the reward that says what is right; the others.
+UNREWARDED, CORRECT, PAID = "~unrewarded", "~correct/{}", "~paid/{}"
 
 
-class CompletionColumn(cells.Column):
-    """A rollout's completions. Their per-token values come later, from the first update that uses each."""
-
-    def __init__(self, ids: Sequence[int], tokens: Sequence[Sequence[int]], originals: Sequence[Any] | None) -> None:
-        self._ids, self._tokens, self._originals = ids, tokens, originals
-        self._updates: list[tuple[Sequence[int], cells.TokenColumn]] = []
-
-    def attach(self, ids: Sequence[int], column: cells.TokenColumn) -> None:
-        if sum(len(earlier) for earlier, _ in self._updates) < len(self._ids):  # after that the rollout is reused
-            self._updates.append((ids, column))
-
-    def read(self, places: Sequence[int]) -> list[Any]:
-        wanted = {self._ids[place] for place in places}
-        scored: dict[int, cells.Tokens] = {}
-        for ids, column in self._updates:
-            rows = {}
-            for row, ident in enumerate(ids):
-                if ident in wanted:  # only its first row: joined updates may hold a reused completion twice
-                    wanted.remove(ident)
-                    rows[ident] = row
-            if rows:
-                scored.update(zip(rows, column.read(list(rows.values())), strict=True))
-        found = []
-        for place in places:
-            shown = None if self._originals is None else cells.plain(self._originals[place])
-            tokens, cell = self._tokens[place], scored.get(self._ids[place])
-            if cell is not None and (len(cell.ids) == len(tokens) or (shown is not None and len(cell.ids))):
-                found.append(cell._replace(original=shown))
-            else:
-                found.append(cells.Tokens(np.array(tokens, dtype=np.int32), {}, shown))
-        return found
+@metric("reward", GroupRewards, replaces=True, chart="Reward")
+@metric("reward_std", GroupRewards, "std", replaces=True, chart="Reward")
+@metric("hist/reward", GroupRewards, "distribution", groups=("histograms",))
+def reward(seen: GroupRewards) -> Values:
+    return seen.totals, seen.rewarded
 
 
-def reward_names(names: Sequence[str]) -> list[str]:
-    """Fit for keys, and distinct: two lambdas become ``lambda_1`` and ``lambda_2``."""
-    cleaned = [keys.clean(name) for name in names]
-    counts, taken, distinct = Counter(cleaned), set(cleaned), []
-    for name in cleaned:
-        if counts[name] > 1:
-            name = next(f"{name}_{n}" for n in range(1, 2 * len(names) + 2) if f"{name}_{n}" not in taken)
-            taken.add(name)
-        distinct.append(name)
-    return distinct
+@metric("rewards/{}/mean", GroupRewards, replaces=True, chart="Reward")
+@metric("rewards/{}/std", GroupRewards, "std", replaces=True)
+def function_reward(seen: GroupRewards) -> Values:
+    alone = len(seen.rewards) == 1
+    return {name: (values, seen.rewarded if alone else ~values.isnan()) for name, values in seen.by_function.items()}
 
 
-def total_reward(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum over ``[completions, functions]``. NaN stands for None, and stays only if all are None.
+@metric("reward/stderr", GroupRewards, "stderr", groups=("stderr",), only_in="eval")
+def group_reward(seen: GroupRewards) -> Values:
+    means = seen.per_group(wide(seen.all_totals), lambda groups: groups.nanmean(1))
+    return means, seen.leads & ~seen.per_group(seen.all_totals, lambda groups: groups.isnan().all(1))
 
-    ``weights`` is ``[functions]``, or one such row for each completion.
-    """
-    total = (rewards * weights.to(rewards.device)).nansum(1)
-    return total.masked_fill(rewards.isnan().all(1), torch.nan)
+
+@metric("hist/advantage", GroupRewards, "distribution", groups=("histograms",))
+def advantage(seen: GroupRewards) -> Values:
+    return seen.advantages, seen.rewarded
 
 
 def no_signal(groups: Tensor) -> Tensor:
@@ -79,134 +53,139 @@ def no_signal(groups: Tensor) -> Tensor:
     return (((gaps * gaps).nansum(1) / (known - 1)).sqrt() <= 1e-8) & (known > 1)
 
 
+@metric("frac_reward_zero_std", GroupRewards, replaces=True, chart="Reward")
+def zero_deviation(seen: GroupRewards) -> Values:
+    return seen.per_group(seen.all_totals, no_signal) if seen.advantages_follow_totals else seen.flat
+
+
+@metric(SIGNAL, GroupRewards, "sum", groups=("shares",))
+def signal(seen: GroupRewards) -> Values:
+    rewards = wide(seen.all_rewards)
+    gaps = seen.own(rewards) - seen.per_group(rewards, lambda groups: groups.nanmean(1))
+    parts = (gaps * seen.function_weights * seen.advantages[:, None]).masked_fill_(gaps.isnan(), 0)
+    return dict(zip(seen.rewards, parts.unbind(1), strict=True))
+
+
+@after_merge("rewards/{}/share", GroupRewards, groups=("shares",), chart="Reward")
+def share(states: Mapping[str, State]) -> Merged:
+    signals = parts_of(SIGNAL, states)
+    total = sum(state.total for state in signals.values())
+    return {name: (state.total / total, state.weight) for name, state in signals.items()} if total else None
+
+
+@metric("waste/token_share", GroupRewards, groups=("time",), only_in="train", sliced=False, chart="Throughput")
+def wasted_tokens(seen: GroupRewards) -> Values:
+    """Tokens teach nothing if their group has no advantage, or if the loss leaves them out."""
+    if seen.token_counts is None:
+        return None
+
+    def all_alike(groups: Tensor) -> Tensor:
+        varies = groups.nan_to_num(-torch.inf).amax(1) > groups.nan_to_num(torch.inf).amin(1)
+        return ~varies.view(len(groups), -1).any(1)
+
+    # Rounding can leave a small advantage in a group whose rewards are all alike, so this goes by the rewards.
+    rewards = seen.all_totals if seen.advantages_follow_totals else seen.all_rewards
+    wasted = (seen.per_group(rewards, all_alike) if seen.flat is None else seen.flat) | ~seen.rewarded
+    return wasted if seen.masked is None else wasted | seen.masked, send(seen.token_counts, wasted.device)
+
+
+@metric(UNREWARDED, GroupRewards, only_in="train", sliced=False)
+def unrewarded(seen: GroupRewards) -> Values:
+    return seen.all_totals.isnan().all().expand(len(seen))
+
+
+@metric(CORRECT, GroupRewards, only_in="train", sliced=False)
+def correctness(seen: GroupRewards) -> Values:
+    if len(seen.rewards) == 1:
+        return None
+    if callable(seen.correct):
+        return {"": (seen.own(seen.verdicts[0]), seen.own(seen.verdicts[1]))}
+    name = deciding_function(seen.correct, seen.rewards)
+    return None if name is None else {name: seen.by_function[name]}
+
+
+@metric(PAID, GroupRewards, only_in="train", sliced=False)
+def paid(seen: GroupRewards) -> Values:
+    if len(seen.rewards) == 1:
+        return None
+    return dict(zip(seen.rewards, (seen.own(seen.all_rewards) * seen.function_weights).unbind(1), strict=True))
+
+
+def _judged_groups(seen: GroupRewards) -> Tensor:
+    return seen.leads.logical_and(seen.tally[1])
+
+
+@metric("groups/{}", GroupRewards, groups=("groups",), chart="Reward")
+def outcomes(seen: GroupRewards) -> Values:
+    (right, tries), counted = seen.tally, _judged_groups(seen)
+    all_right, all_wrong = right == tries, right.logical_not()
+    kinds = {"all_right": all_right, "all_wrong": all_wrong, "mixed": ~(all_right | all_wrong)}
+    return {name: (flags, counted) for name, flags in kinds.items()}
+
+
 def pass_at(k: int, right: Tensor, tries: Tensor) -> Tensor:
     """The chance that k of a group's tries, drawn without replacement, hold a right one (Chen et al., 2021)."""
     drawn = torch.arange(k, device=right.device)
     return 1 - (wide((tries - right)[:, None] - drawn).clamp(min=0) / (tries[:, None] - drawn).clamp(min=1)).prod(1)
 
 
-def report_completions(
-    recorder: Recorder,
-    prompts: Sequence[Any],
-    prompt_ids: Sequence[Sequence[int]],
-    completion_ids: Sequence[Sequence[int]],
-    finish_reasons: Sequence[str],
-    completions: Sequence[Any] | None = None,
-    lengths: Sequence[int] | None = None,
-) -> None:
-    """Record this rank's completions. ``prompts`` and ``completions`` are text or chats; a reason of ``length``
-    means truncated; ``lengths`` leaves out tokens that the model did not write, such as a tool's."""
-    on, batch = context.context_of(recorder), recorder._fitted(len(completion_ids))
-    lengths = [len(ids) for ids in completion_ids] if lengths is None else lengths
-    sizes = torch.from_numpy(np.array(lengths))
-    ended = torch.from_numpy(np.array([reason != "length" for reason in finish_reasons], dtype=bool))
-    with recorder._in(batch):
-        for reduction in ("mean", "min", "max"):
-            recorder._own(reduction, f"completions/{reduction}_length", sizes)
-            recorder._own(reduction, f"completions/{reduction}_terminated_length", sizes, ended)
-        recorder._own("mean", "completions/clipped_ratio", ~ended)
-        if "histograms" in on.diagnostics:
-            recorder._own("distribution", "hist/length", sizes)
-        recorder._record("sum", context.NEW_TOKENS, sum(lengths) + sum(map(len, prompt_ids)), per_example=False)
-    if recorder._max_samples:
-        on.completions = CompletionColumn(batch.ids, completion_ids, completions)
-        columns = {"prompt": prompts, "completion": on.completions, "length": lengths, "finish_reason": finish_reasons}
-        chunk = recorder._rows(batch, columns)
-        if chunk is not None and on.evaluating:
-            # GRPO shuffles its eval set, so a prompt's place does not name it.
-            chunk.draws = [zlib.crc32(np.array(ids, dtype=np.int64).tobytes()) for ids in prompt_ids]
+@metric("pass_at_{}", GroupRewards, groups=("groups",), only_in="eval", chart="Reward")
+def pass_at_k(seen: GroupRewards) -> Values:
+    right, tries = seen.tally
+    ks = sorted({2**n for n in range(seen.group_size.bit_length())} | {seen.group_size})
+    return {str(k): (pass_at(k, right, tries), seen.leads & (tries >= k)) for k in ks}
 
 
-def report_rewards(
-    recorder: Recorder,
-    names: Sequence[str],
-    rewards: Tensor,
-    weights: Tensor,
-    group_size: int,
-    start: int,
-    advantages: Tensor,
-    lengths: Sequence[int] | None = None,
-    zero_std: bool = True,
-) -> None:
-    """Record this rank's share of a scored rollout.
-
-    ``rewards`` is ``[completions of all ranks, functions]`` with NaN for None, group after group. This rank's
-    completions begin at ``start`` and have the ``[completions]`` ``advantages``. ``names`` come from
-    :func:`reward_names`. A group counts on the rank that holds its first completion. Nothing may be changed afterwards.
-    """
-    on, size = context.context_of(recorder), len(advantages)
-    batch, own = recorder._fitted(size), recorder._own
-
-    def mine(values: Tensor) -> Tensor:
-        return values if values.shape[0] == size else values[start : start + size]
-
-    all_totals = total_reward(rewards, weights)
-    groups, total = all_totals.view(-1, group_size), mine(all_totals)
-    known = total == total
-    group, leads = _groups_of(start, size, group_size, total.device)
-    all_named = dict(zip(names, rewards.unbind(1), strict=True))
-    named = {f"rewards/{name}": mine(values) for name, values in all_named.items()}
-
-    with recorder._in(batch):
-        own("mean", "reward", total, known)
-        own("std", "reward_std", total, known)
-        for key, values in named.items():
-            given = known if len(named) == 1 else values == values
-            own("mean", f"{key}/mean", values, given)
-            own("std", f"{key}/std", values, given)
-        if zero_std:
-            own("mean", "frac_reward_zero_std", no_signal(groups).index_select(0, group))
-        if "histograms" in on.diagnostics:
-            own("distribution", "hist/reward", total, known)
-            own("distribution", "hist/advantage", advantages, known)
-        with_errors = "stderr" in on.diagnostics and on.evaluating
-        if with_errors:
-            own("stderr", "reward/stderr", wide(groups).nanmean(1)[group], leads & ~groups.isnan().all(1)[group])
-
-        is_right, judged = _judge(on.correct, {"reward": all_totals} | all_named)
-        if "lengths" in on.diagnostics and lengths is not None:
-            sizes = torch.from_numpy(np.array(lengths)).to(total.device, non_blocking=True)
-            own("mean", "completions/mean_length_right", sizes, mine(is_right))
-            own("mean", "completions/mean_length_wrong", sizes, mine(judged ^ is_right))
-        if "groups" in on.diagnostics:
-            right, tries = (flags.view_as(groups).sum(1).index_select(0, group) for flags in (is_right, judged))
-            counted, all_right, all_wrong = leads.logical_and(tries), right == tries, right.logical_not()
-            own("mean", "groups/all_right", all_right, counted)
-            own("mean", "groups/all_wrong", all_wrong, counted)
-            own("mean", "groups/mixed", ~(all_right | all_wrong), counted)
-            for k in sorted({2**n for n in range(group_size.bit_length())} | {group_size}) if on.evaluating else ():
-                own("mean", f"pass_at_{k}", pass_at(k, right, tries), leads & (tries >= k))
-            if with_errors:
-                own("stderr", "pass_at_1/stderr", pass_at(1, right, tries), counted)
-
-    if recorder._max_samples:
-        columns = {"group": [ident // group_size for ident in batch.ids], "reward": total}
-        low = groups.sort(1).values[:, 0]  # NaN sorts last, so both ends are NaN only for a group of Nones
-        scores = torch.stack([groups.nan_to_num(-torch.inf).amax(1).maximum(low), low], 1)
-        chunk = recorder._rows(batch, columns | named | {"advantage": advantages}, scores.index_select(0, group))
-        if chunk is not None:
-            chunk.unit_size = group_size
+@metric("pass_at_1/stderr", GroupRewards, "stderr", groups=("groups", "stderr"), only_in="eval")
+def pass_at_1(seen: GroupRewards) -> Values:
+    return pass_at(1, *seen.tally), _judged_groups(seen)
 
 
-@lru_cache(16)
-def _groups_of(start: int, size: int, group_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each of a rank's completions: its group, and whether it is the first of that."""
-    places = torch.arange(start, start + size, device=device)
-    return places // group_size, places % group_size == 0
+@metric("completions/mean_length", Completions, replaces=True, chart="Completions")
+@metric("completions/min_length", Completions, "min", replaces=True)
+@metric("completions/max_length", Completions, "max", replaces=True)
+@metric("hist/length", Completions, "distribution", groups=("histograms",))
+def length(seen: Completions) -> Values:
+    return seen.lengths
 
 
-def _judge(correct: context.Correct, rewards: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Which completions are right, and which could be judged at all."""
-    judge = correct if isinstance(correct, str) else "reward"
-    if judge not in rewards:
-        raise context.SettingError(f"correct={correct!r} is not a reward; the known ones are {', '.join(rewards)}.")
-    judged = ~rewards[judge].isnan()
-    if not callable(correct):
-        return rewards[judge] > 0, judged
-    try:
-        is_right = torch.as_tensor(correct({name: values.clone() for name, values in rewards.items()}))
-        return is_right.to(judged.device).bool().view_as(judged) & judged, judged
-    except Exception as error:
-        raise context.SettingError(
-            f"the `correct` function must map {{{', '.join(rewards)}}} to a boolean for each completion: {error!r}"
-        ) from error
+@metric("completions/mean_terminated_length", Completions, replaces=True)
+@metric("completions/min_terminated_length", Completions, "min", replaces=True)
+@metric("completions/max_terminated_length", Completions, "max", replaces=True)
+def finished_length(seen: Completions) -> Values:
+    return seen.lengths, seen.finished
+
+
+@metric("completions/clipped_ratio", Completions, replaces=True, chart="Completions")
+def truncated(seen: Completions) -> Values:
+    return ~seen.finished
+
+
+@metric("completions/mean_length_{}", GroupRewards, groups=("lengths",), chart="Completions")
+def length_by_outcome(seen: GroupRewards) -> Values:
+    if seen.token_counts is None:
+        return None
+    right, judged = map(seen.own, seen.verdicts)
+    lengths = send(seen.token_counts, right.device)
+    return {"right": (lengths, right), "wrong": (lengths, judged ^ right)}
+
+
+def _calls_by_tool(seen: Completions) -> dict[str, Tensor]:
+    """For each tool, ``[2, completions]``: its calls, and those that failed."""
+    counts = {name: np.zeros((2, len(seen))) for name in seen.tools or ()}
+    for place, calls in enumerate(seen.calls):
+        for call in calls:
+            # A name that the model made up is its text, and there is no end to them.
+            name = call.name if seen.tools is None or call.name in seen.tools else "unknown"
+            counts.setdefault(name, np.zeros((2, len(seen))))[:, place] += (1, call.failed)
+    return {keys.label(name): torch.from_numpy(own) for name, own in counts.items()}
+
+
+@metric("tools/{}/calls", Completions, "sum", groups=("tools",), chart="Tools")
+def tool_calls(seen: Completions) -> Values:
+    return {name: calls for name, (calls, _) in _calls_by_tool(seen).items()}
+
+
+@metric("tools/{}/failure_rate", Completions, groups=("tools",), chart="Tools")
+def tool_failures(seen: Completions) -> Values:
+    return {name: (failures / calls, calls) for name, (calls, failures) in _calls_by_tool(seen).items()}

@@ -1,75 +1,96 @@
-"""The metrics of the trainers that learn from fixed sequences without pairing them as DPO does: SFT, KTO, Reward."""
+"""The metrics of SFT, KTO and reward models."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from metricsbus.measures import context
-from metricsbus.measures.tokens import Scored, original
-from metricsbus.recording.recorder import Recorder
+from metricsbus.measures.declared import Merged, Values, after_merge, metric
+from metricsbus.measures.work import LOSS
+from metricsbus.observations.offline import RatedPairs, Sequences, Supervised, Unpaired
+from metricsbus.recording.statistics import State
 
-
-def report_supervised(recorder: Recorder, scored: Scored, prompts: Any, losses: Tensor, exact_loss: bool) -> None:
-    """``losses`` is per token."""
-    batch = recorder._fitted(len(scored.layout)).laid_out(scored.layout)
-    with recorder._in(batch):
-        for key, values in (("entropy", scored.entropy), ("mean_token_accuracy", scored.top1)):
-            if values is not None:
-                recorder._own("mean", key, values, scored.mask)
-        if exact_loss:
-            recorder._own("mean", context.LOSS, losses, scored.mask)
-    if recorder._max_samples:
-        lengths = scored.layout.sum(scored.mask)
-        loss = scored.layout.sum(losses, scored.mask) / lengths
-        answer = original(batch, "completion") or original(batch, "messages", slice(-1, None))
-        columns = {
-            "prompt": original(batch, "prompt") or original(batch, "messages", slice(-1)) or prompts,
-            "completion": scored.column(recorder, 0, answer),
-            "loss": loss,
-            "length": lengths,
-        }
-        recorder._rows(batch, columns, -loss)
+#: Marks a window as KTO's.
+UNPAIRED = "~unpaired"
 
 
-def report_unpaired(
-    recorder: Recorder, scored: Scored, ref_logps: Tensor, desirable: Tensor, beta: float, prompts: Any
-) -> None:
-    """KTO. Its margin is the difference of two means, and so is taken after the merge."""
-    batch, own = recorder._fitted(len(ref_logps)), recorder._own
-    logps = scored.layout.sum(scored.logprobs, scored.mask)
-    rewards = beta * (logps - ref_logps)
-    with recorder._in(batch):
-        own("mean", context.UNPAIRED, rewards)
-        if scored.entropy is not None:
-            own("mean", "entropy", scored.entropy, scored.mask)
-        for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
-            own("mean", f"rewards/{side}", rewards, rows)
-            own("mean", f"logps/{side}", logps, rows)
-            if scored.mean_logits is not None:
-                own("mean", f"logits/{side}", scored.mean_logits, scored.mask & rows[:, None])
-    if recorder._max_samples:
-        columns = {
-            "prompt": original(batch, "prompt") or prompts,
-            "completion": scored.column(recorder, 0, original(batch, "completion")),
-            "label": desirable,
-            "reward": rewards,
-            "length": scored.layout.sum(scored.mask),
-        }
-        recorder._rows(batch, columns, torch.where(desirable, rewards, -rewards))
+@metric("entropy", Sequences, replaces=True, chart="Policy")
+def entropy(seen: Sequences) -> Values:
+    return None if seen.tokens is None or seen.tokens.entropy is None else (seen.tokens.entropy, seen.tokens.mask)
 
 
-def report_scores(
-    recorder: Recorder, scores: Tensor, required_margin: Tensor | float, centring: float, texts: dict[str, Any]
-) -> None:
-    """A reward model's ``[2 * pairs]`` scores, chosen first. ``texts`` are the table's text columns."""
-    chosen, rejected = scores.chunk(2)
-    batch, own, margin = recorder._batch, recorder._own, chosen - rejected
-    assert batch is not None
-    for reduction in ("min", "mean", "max"):
-        own(reduction, f"{reduction}_reward", scores)
-    own("mean", "margin", margin)
-    own("mean", "accuracy", chosen > rejected)
-    own("mean", context.LOSS, centring * (chosen + rejected).square() - logsigmoid(margin - required_margin))
-    recorder._rows(batch, texts | {"chosen_reward": chosen, "rejected_reward": rejected, "margin": margin}, margin)
+@metric("mean_token_accuracy", Supervised, replaces=True)
+def token_accuracy(seen: Supervised) -> Values:
+    return None if seen.tokens.top1 is None else (seen.tokens.top1, seen.tokens.mask)
+
+
+@metric(LOSS, Supervised)
+def token_loss(seen: Supervised) -> Values:
+    return (seen.losses, seen.tokens.mask) if seen.is_whole_loss else None
+
+
+@metric(UNPAIRED, Unpaired)
+def any_reward(seen: Unpaired) -> Values:
+    return seen.rewards
+
+
+@metric("rewards/chosen", Unpaired, replaces=True)
+def desirable_reward(seen: Unpaired) -> Values:
+    return seen.rewards, seen.desirable
+
+
+@metric("rewards/rejected", Unpaired, replaces=True)
+def undesirable_reward(seen: Unpaired) -> Values:
+    return seen.rewards, ~seen.desirable
+
+
+@metric("logps/chosen", Unpaired, replaces=True)
+def desirable_logp(seen: Unpaired) -> Values:
+    return seen.logps, seen.desirable
+
+
+@metric("logps/rejected", Unpaired, replaces=True)
+def undesirable_logp(seen: Unpaired) -> Values:
+    return seen.logps, ~seen.desirable
+
+
+@metric("logits/chosen", Unpaired, replaces=True)
+def desirable_logits(seen: Unpaired) -> Values:
+    logits = seen.tokens.mean_logits
+    return None if logits is None else (logits, seen.tokens.mask & seen.desirable[:, None])
+
+
+@metric("logits/rejected", Unpaired, replaces=True)
+def undesirable_logits(seen: Unpaired) -> Values:
+    logits = seen.tokens.mean_logits
+    return None if logits is None else (logits, seen.tokens.mask & ~seen.desirable[:, None])
+
+
+@after_merge("rewards/margins", Unpaired, replaces=True)
+def unpaired_margin(states: Mapping[str, State]) -> Merged:
+    """The difference of two means."""
+    if UNPAIRED not in states:
+        return None
+    chosen, rejected = (states.get(f"rewards/{side}", State()).value("mean") for side in ("chosen", "rejected"))
+    return None if chosen is None or rejected is None else chosen - rejected, states[UNPAIRED].weight
+
+
+@metric("mean_reward", RatedPairs, replaces=True)
+@metric("min_reward", RatedPairs, "min", replaces=True)
+@metric("max_reward", RatedPairs, "max", replaces=True)
+def score(seen: RatedPairs) -> Values:
+    return seen.scores
+
+
+@metric("margin", RatedPairs, replaces=True)
+def score_margin(seen: RatedPairs) -> Values:
+    return seen.margins
+
+
+@metric("accuracy", RatedPairs, replaces=True)
+def rating_accuracy(seen: RatedPairs) -> Values:
+    return torch.where(seen.margins.isnan(), torch.nan, seen.margins > 0)
+
+
+@metric(LOSS, RatedPairs)
+def rating_loss(seen: RatedPairs) -> Values:
+    return seen.losses

@@ -1,1 +1,1 @@
-"""Statistics, the recorder, the exchange between ranks and sample selection."""
+"""Keeps a window's statistics and table rows on one rank, and merges them over all."""

@@ -1,17 +1,17 @@
-"""Sample columns, from the form they are recorded in to plain data that can travel between ranks."""
+"""Table columns. They live on the host, and work out a cell only when its row is kept."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from metricsbus.devices import HostCopy
 from metricsbus.layout import SequenceLayout
-
-#: No text travels with more characters than this; it is cut much shorter for show, after redaction.
-MAX_TRAVELLING_CHARS = 1_000_000
+from metricsbus.observations.batch import Batch
+from metricsbus.observations.columns import Source
 
 
 class Tokens(NamedTuple):
@@ -19,94 +19,140 @@ class Tokens(NamedTuple):
 
     ids: np.ndarray
     #: Per-token ``logprob``, ``entropy`` and ``logratio``, where known.
-    scores: dict[str, np.ndarray]
-    #: The same content as the dataset or the trainer has it, if it does; that is shown instead of the decoded ids.
+    scores: Mapping[str, np.ndarray] = {}
+    #: The same content as the dataset or the trainer has it. It reads better than its decoded template.
     original: Any = None
+    #: Set for a completion: for each token, whether the model wrote it.
+    written: np.ndarray | None = None
+    #: Set if the sequence is as long as the trainer allows: all its ids, and the content that must be in them.
+    uncut: tuple[np.ndarray, Any] | None = None
 
 
 class Column:
-    """A column that does work to give its items, and so gives only those asked for."""
+    """Gives the cell at a place in its batch."""
 
-    def read(self, places: Sequence[int]) -> list[Any]:
+    #: What it keeps alive, apart from what it shares with other columns.
+    nbytes = 0
+
+    def __getitem__(self, place: int) -> Any:
         raise NotImplementedError
 
+    def arrived(self) -> bool:
+        """Whether reading would not wait for the device."""
+        return True
 
-@dataclass
-class TokenColumn(Column):
-    """Per-token tensors of one batch; the sequence of row ``i`` is number ``first + i``."""
 
-    ids: Tensor
-    mask: Tensor | None = None
-    layout: SequenceLayout | None = None
-    scores: Mapping[str, Tensor] = field(default_factory=dict)
-    first: int = 0
-    original: Any = None
+class Listed(Column):
+    def __init__(self, cells: Sequence[Any]) -> None:
+        self._cells = list(cells)
+        self.nbytes = rough_size(self._cells)
 
-    def read(self, places: Sequence[int]) -> list[Any]:
-        ids = self.ids.cpu().numpy()
-        keep = ids >= 0 if self.mask is None else self.mask.cpu().numpy() != 0
-        scores = {name: values.float().cpu().numpy() for name, values in self.scores.items()}
-        if "reference" in scores:
-            scores["logratio"] = scores["logprob"] - scores.pop("reference")
-        wheres: list[Any] = [(self.first + place, keep[self.first + place]) for place in places if self.layout is None]
-        if self.layout is not None:
-            owner = self.layout.spread(torch.arange(len(self.layout)), -1).numpy()[:, -ids.shape[1] :]
-            wheres = [keep & (owner == self.first + place) for place in places]
-        originals = [None] * len(places) if self.original is None else read(self.original, places)
-        return [
-            Tokens(ids[where].astype(np.int32), {name: values[where] for name, values in scores.items()}, original)
-            for where, original in zip(wheres, originals, strict=True)
-        ]
+    def __getitem__(self, place: int) -> Any:
+        return self._cells[place]
+
+
+class Numbers(Column):
+    def __init__(self, values: Tensor, nan_is_missing: bool = False) -> None:
+        self._copy, self._nan_is_missing = HostCopy(values), nan_is_missing
+        self.nbytes = self._copy.nbytes
+
+    def __getitem__(self, place: int) -> Any:
+        value = self._copy.read()[place].tolist()
+        return None if self._nan_is_missing and value != value else value
+
+    def arrived(self) -> bool:
+        return self._copy.arrived()
 
 
 @dataclass
-class DatasetColumn(Column):
-    """A column of a ``datasets`` table, read only for the rows that are kept."""
+class Computed(Column):
+    cell: Callable[[int], Any]
+    nbytes: int = 0
 
-    columns: Any
+    def __getitem__(self, place: int) -> Any:
+        return self.cell(place)
+
+
+@dataclass
+class _InDataset(Column):
+    source: Source
     name: str
-    rows: Sequence[int]
-    #: Which of a chat's messages to show.
-    part: slice | None = None
+    indices: Sequence[int]
 
-    def read(self, places: Sequence[int]) -> list[Any]:
-        values = self.columns.values(self.name, [self.rows[place] for place in places])
-        return [plain(value if self.part is None else value[self.part]) for value in values]
+    def __getitem__(self, place: int) -> Any:
+        return self.source.read(self.name, [self.indices[place]])[0]
 
 
-def read(column: Any, places: Sequence[int]) -> list[Any]:
-    if isinstance(column, Column):
-        return column.read(places)
-    if isinstance(column, Tensor):
-        values = column.tolist()
-        return [values[place] for place in places]
-    return [plain(column[place]) for place in places]
+def dataset_column(batch: Batch, name: str) -> Column | None:
+    """A column of the batch's dataset, if it has one of that name."""
+    columns, one_each = batch.columns, batch.layout is None or isinstance(batch.rows, range)
+    if columns.source is not None and columns.indices is not None and columns.stored(name) and one_each:
+        return _InDataset(columns.source, name, [columns.indices[row] for row in batch.rows])
+    return Listed(batch.column(name)) if columns.has(name) else None
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """Any value as text, numbers, lists and dicts. An image becomes a placeholder."""
-    if value is None or type(value) in (bool, int, float) or isinstance(value, Tokens):
-        return value
-    if isinstance(value, str):
-        return cut(str.__str__(value), MAX_TRAVELLING_CHARS)
-    if depth > 16:
-        return "..."
+class HostTokens:
+    """A batch's per-token tensors on the host, read one sequence at a time."""
+
+    def __init__(self, layout: SequenceLayout, ids: Tensor, counted: Tensor | None, **scores: Tensor | None) -> None:
+        tensors = {"attended": layout.mask, "ids": ids, "counted": counted, **scores}
+        self._copies = {name: HostCopy(tensor) for name, tensor in tensors.items() if tensor is not None}
+        self._lengths = HostCopy(layout.lengths) if layout.packed else None
+        self.nbytes = sum(copy.nbytes for copy in self._copies.values())
+
+    def arrived(self) -> bool:
+        return all(copy.arrived() for copy in self._copies.values())
+
+    @cached_property
+    def longest(self) -> int:
+        """The tokens in the longest sequence."""
+        lengths = self._copies["attended"].read().sum(1) if self._lengths is None else self._lengths.read()
+        return int(lengths.max())
+
+    def all_ids(self, sequence: int) -> np.ndarray:
+        return self._read("ids", sequence)
+
+    def uncounted_ids(self, sequence: int) -> np.ndarray:
+        return self._read("ids", sequence)[self._read("counted", sequence) == 0]
+
+    def counted(self, name: str, sequence: int) -> np.ndarray | None:
+        """One tensor's values on a sequence's counted tokens."""
+        return self._read(name, sequence)[self._read("counted", sequence) != 0] if name in self._copies else None
+
+    def mean(self, name: str, *sequences: int) -> float | None:
+        parts = [values for sequence in sequences if (values := self.counted(name, sequence)) is not None]
+        count = sum(map(len, parts))
+        return sum(float(part.sum(dtype=np.float64)) for part in parts) / count if count else None
+
+    def scores(self, sequence: int) -> dict[str, np.ndarray]:
+        """What the token view shows."""
+        found = {name: self.counted(name, sequence) for name in ("logprob", "entropy", "reference")}
+        known = {name: values for name, values in found.items() if values is not None}
+        if "reference" in known:
+            with np.errstate(invalid="ignore"):
+                known["logratio"] = known["logprob"] - known.pop("reference")
+        return known
+
+    def _read(self, name: str, sequence: int) -> np.ndarray:
+        values = self._copies[name].read()
+        if self._lengths is None:
+            return values[sequence][self._copies["attended"].read()[sequence] != 0]
+        return values[np.unravel_index(self._packed_places[sequence], values.shape)]
+
+    @cached_property
+    def _packed_places(self) -> list[np.ndarray]:
+        assert self._lengths is not None
+        return np.split(np.flatnonzero(self._copies["attended"].read()), self._lengths.read().cumsum()[:-1])
+
+
+def rough_size(value: Any, depth: int = 0) -> int:
+    """About the bytes that a cell keeps alive."""
+    if isinstance(value, str | bytes):
+        return len(value)
     if isinstance(value, Mapping):
-        if value.get("type") in ("image", "image_url", "video", "audio") or set(value) == {"bytes", "path"}:
-            return f"[{str(value.get('type', 'image')).removesuffix('_url')}]"
-        return {str(key): plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
-    if hasattr(value, "getpixel"):
-        return f"[image {value.width}x{value.height}]"
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return plain(value.tolist(), depth + 1) if value.ndim < 2 else f"[array {'x'.join(map(str, value.shape))}]"
-    return f"[{len(value)} bytes]" if isinstance(value, bytes) else plain(str(value))
-
-
-def cut(text: str, limit: int) -> str:
-    """Keep both ends: a prompt's question and a completion's answer come last."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[: limit - half]} [... {len(text) - limit:,} characters cut ...] {text[len(text) - half :]}"
+        value = list(value.values())
+    if isinstance(value, list | tuple) and value and depth < 8:
+        if isinstance(value[0], int | float):
+            return 32 * len(value)
+        return sum(rough_size(item, depth + 1) for item in value)
+    return 4 * value.width * value.height if hasattr(value, "getpixel") else getattr(value, "nbytes", 32)

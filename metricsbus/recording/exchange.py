@@ -27,8 +27,8 @@ class Ranks:
     """This process among the others. Ranks that hold the same rows, as tensor-parallel peers do, are one shard."""
 
     def __init__(self, accelerator: Any = None) -> None:
-        self.accelerator = accelerator
-        state = PartialState() if accelerator is None and PartialState._shared_state else accelerator
+        started = bool(PartialState._shared_state)  # noqa: SLF001
+        state = PartialState() if accelerator is None and started else accelerator
         self.count: int = getattr(state, "num_processes", 1)
         self.index: int = getattr(state, "process_index", 0)
         self.device = getattr(state, "device", None)
@@ -39,7 +39,8 @@ class Ranks:
         #: Whether one sequence is cut over several ranks.
         self.cuts_sequences = context * sequence > 1
         peers = tensor * context * sequence
-        self.shard, self.shards = self.index // peers, self.count // peers
+        self.shard, self.shards = self.index // peers, max(self.count // peers, 1)
+        self.leads_its_shard = self.index % peers == 0
         #: Whether this rank's values count, or only repeat a peer's.
         self.counts = self.index % tensor == 0
 
@@ -64,11 +65,13 @@ def exchange(parcel: Parcel, ranks: Ranks, max_samples: int) -> list[Parcel]:
     body = pack(parcel) if ranks.counts else b""
     units: dict[int, list[Row]] = {}
     for row in parcel.rows if ranks.counts else ():
-        units.setdefault(row[0][0] if max_samples <= MAX_AGREED_SAMPLES else 0, []).append(row)
+        units.setdefault(row.candidate.unit if max_samples <= MAX_AGREED_SAMPLES else 0, []).append(row)
     blobs = [pickle.dumps(rows) for rows in units.values()]
-    offers = np.zeros(3 + 2 * min(max_samples, MAX_AGREED_SAMPLES), dtype=_OFFER)
+    offers = np.zeros(4 + 3 * min(max_samples, MAX_AGREED_SAMPLES), dtype=_OFFER)
     offers["bytes"][0] = len(body)
-    offers[1 : 1 + len(blobs)] = [(*rows[0][0], len(blob)) for rows, blob in zip(units.values(), blobs, strict=True)]
+    offers[1 : 1 + len(blobs)] = [
+        (*samples.joint_candidate(rows), len(blob)) for rows, blob in zip(units.values(), blobs, strict=True)
+    ]
 
     first = _gather(body[:_FIRST_BYTES].ljust(_FIRST_BYTES, b"\0") + offers.tobytes(), ranks)
     offers = np.ascontiguousarray(first[:, _FIRST_BYTES:]).view(_OFFER)

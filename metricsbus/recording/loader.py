@@ -1,19 +1,20 @@
 """Follows a data loader, and describes each batch as it is fetched."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, SkipBatchSampler
-from torch.utils.data import DataLoader, IterableDataset
 
+from metricsbus.devices import send_layout
 from metricsbus.layout import BOUNDARY_FIELDS, SequenceLayout
 from metricsbus.notices import Notices
-from metricsbus.recording.batch import RANK_BIT, SEQUENCE_BIT, Batch, count_rows
-from metricsbus.recording.columns import Columns, Source
+from metricsbus.observations.batch import RANK_BIT, SEQUENCE_BIT, Batch, count_rows
+from metricsbus.observations.columns import Columns, Source
 from metricsbus.recording.exchange import Ranks
+from metricsbus.recording.listening import Heard, Listener
+from metricsbus.swapping import swapped
 
 T = TypeVar("T")
 
@@ -31,16 +32,31 @@ class Tracked(Generic[T]):
         return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(vars(self).get("_loader"), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that ``isinstance`` says what it says of the loader."""
+        return self._loader.__class__
+
+
+def untracked(loader: Any) -> Any:
+    return vars(loader)["_loader"] if type(loader) is Tracked else loader
 
 
 class Follower:
     """One pass over one loader. The batches go through untouched."""
 
     def __init__(
-        self, loader: Any, ranks: Ranks, notices: Notices, pad_token_id: int | None = None, dataset: Any = None
+        self,
+        loader: Any,
+        ranks: Ranks,
+        notices: Notices,
+        pad_token_id: int | None = None,
+        dataset: Any = None,
+        wanted: Collection[str] = (),
     ) -> None:
-        """``dataset`` is the loader's own before columns were dropped from it."""
+        """``dataset`` is the loader's own before columns were dropped from it. ``wanted`` columns will be read."""
         self.loader, self.ranks, self.notices, self.pad_token_id = loader, ranks, notices, pad_token_id
         #: Rows dealt to all ranks so far.
         self.position = 0
@@ -54,59 +70,47 @@ class Follower:
                 sampler = sampler.batch_sampler
             if isinstance(sampler, BatchSamplerShard):
                 self._shard = sampler
-        self._indices: deque[Any] = deque()
-        self._rows: deque[Any] = deque()
         self._counted: _Counted | None = None
+        skipped = getattr(loader, "skip_batches", 0)
+        self._listener = Listener(None if self._dispatched else self._base, skipped, not self._source.arrow, wanted)
 
     def __call__(self, iterator: Iterator[Any] | None = None) -> Iterator[tuple[Any, Batch | None]]:
         """``iterator`` is one over the loader that has not been started."""
-        with self._listening():
-            iterator = iter(self.loader) if iterator is None else iterator
-            fetched = [data for _, data in zip(range(1), iterator, strict=False)]
-        if fetched:
-            yield fetched[0], self._describe(fetched.pop())
-        for data in iterator:
-            yield data, self._describe(data)
-
-    @contextmanager
-    def _listening(self) -> Iterator[None]:
-        """torch's iterator copies what it needs from the loader, so the listeners stay there for that moment only."""
-        base = self._base
-        if not isinstance(base, DataLoader) or self._dispatched or (base.num_workers and not base.in_order):
-            yield
-            return
-        skipped = getattr(self.loader, "skip_batches", 0)
-        mapped = not isinstance(base.dataset, IterableDataset) and base.batch_sampler is not None
-        if isinstance(live := getattr(base._iterator, "_index_sampler", None), _Sampled):
-            self._indices = live.heard  # persistent workers keep their first iterator
-
-        def start() -> Any:
-            with ExitStack() as stack:
-                if mapped:
-                    listener = _Sampled(base.batch_sampler, self._indices, skipped)
-                    stack.enter_context(_swapped(base, "batch_sampler", listener))
-                if not base.num_workers and base.batch_sampler is not None and not (mapped and self._source.arrow):
-                    stack.enter_context(_swapped(base, "collate_fn", _heard(base.collate_fn, self._rows, skipped)))
-                return type(base)._get_iterator(base)
-
         with ExitStack() as stack:
-            stack.enter_context(_swapped(base, "_get_iterator", start))
-            if isinstance(self._shard, IterableDatasetShard) and not base.num_workers:
+            stack.enter_context(self._listener.starting())
+            if isinstance(self._shard, IterableDatasetShard) and not self._base.num_workers:
                 self._counted = _Counted(self._shard.dataset)
-                stack.enter_context(_swapped(self._shard, "dataset", self._counted))
-            yield
+                stack.enter_context(swapped(vars(self._shard), dataset=self._counted))
+            iterator = iter(self.loader) if iterator is None else iterator
+            first = [data for _, data in zip(range(1), iterator, strict=False)]
+        if first:
+            yield self._described(first.pop())
+        yield from map(self._described, iterator)
 
-    def _describe(self, data: Any) -> Batch | None:
-        indices = self._indices.popleft() if self._indices else None
-        collated = self._rows.popleft() if self._rows else None
-        columns = Columns(data, collated, self._source, indices)
-        layout = None
+    def _described(self, data: Any) -> tuple[Any, Batch | None]:
+        try:
+            return data, self._describe(data, self._listener.next())
+        except Exception as error:  # a batch may be anything
+            self.notices.warn(
+                "batch", f"cannot tell a batch's examples apart ({error!r}); any filler in it is counted."
+            )
+            return data, None
+
+    def _layout(self, data: Any) -> SequenceLayout | None:
+        """Set if the batch is packed."""
         if isinstance(data, Mapping) and any(torch.is_tensor(data[name]) for name in BOUNDARY_FIELDS if name in data):
             try:
                 layout = SequenceLayout.from_batch(data, self.pad_token_id)
-                layout = layout if layout.packed else None
+                return layout if layout.packed else None
             except ValueError as error:  # a model may mean something else by these fields
                 self.notices.warn("layout", f"each row of a batch counts as one example, since {error}")
+        return None
+
+    def _describe(self, sent: Any, heard: Heard) -> Batch | None:
+        # Reading the batch on the host spares a wait for the device.
+        data = sent if heard.on_host is None else heard.on_host
+        indices, collated = heard.indices, heard.rows
+        columns, layout = Columns(data, collated, self._source, indices), self._layout(data)
         first_axis = count_rows(data)
         size = first_axis if layout is None else len(layout)
         rows = len(indices or collated or ()) or self._expected_rows(first_axis, size)
@@ -124,8 +128,12 @@ class Follower:
         if layout is not None and size != rows:
             if first_axis == rows > 1:
                 counts = ((layout.positions == 0) & layout.mask).sum(1).tolist()
-            elif columns.stored("seq_lengths") or (collated and "seq_lengths" in collated[0]):
+            elif columns.has("seq_lengths"):
                 counts = [len(lengths) for lengths in columns.values("seq_lengths")]
+        if layout is not None:
+            layout = send_layout(
+                layout, next(sent[name] for name in BOUNDARY_FIELDS if torch.is_tensor(sent.get(name))).device
+            )
         paired = size == 2 * rows and counts is None and (layout is None or "completion_mask" in data)
         if size == rows or paired:
             return Batch(range(first, first + rows), real, columns, layout=layout, paired=paired)
@@ -153,7 +161,7 @@ class Follower:
         shard = self._shard
         if self._dispatched:
             left = self.loader.remainder
-            return rows if self.loader._drop_last or left == rows * self.ranks.shards else self._share(left, rows)
+            return rows if self.loader._drop_last or left <= 0 else self._share(left, rows)  # noqa: SLF001
         balancing: Any = getattr(shard, "batch_sampler", None)  # the Trainer's batch_rebalance repeats rows by itself
         if getattr(balancing, "has_tail", False) and balancing.remainder < balancing.dp_size * balancing.grad_accum:
             self._unidentified("its batch sampler shuffles them in")
@@ -171,13 +179,7 @@ class Follower:
 
     def _share(self, left: int, rows: int) -> int:
         """This rank's part of the ``left`` real rows."""
-        mine = self.ranks.shard * rows
-        if left == self.loader.remainder and self.ranks.shards == self.ranks.count:
-            accelerator = self.ranks.accelerator
-            numbers = accelerator.gather_for_metrics(torch.arange(mine, mine + rows, device=accelerator.device))
-            return int(((numbers >= mine) & (numbers < mine + rows)).sum())
-        # Accelerate's remainder is wrong where a sampler repeats rows, and its gather where ranks share rows.
-        return min(max(left - mine, 0), rows)
+        return min(max(left - self.ranks.shard * rows, 0), rows)
 
     def _length(self) -> int | None:
         if self._counted is not None:
@@ -198,44 +200,6 @@ class Follower:
             f"cannot tell which rows only fill the loader's last batch, since {reason}; they are counted. "
             "Set drop_last, or use a dataset whose length divides by the global batch.",
         )
-
-
-@contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)  # DataLoader refuses setattr
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
-class _Sampled:
-    """A batch sampler that also notes the row numbers it hands out."""
-
-    def __init__(self, sampler: Any, heard: deque[Any], skipped: int) -> None:
-        self.sampler, self.heard, self.skipped = sampler, heard, skipped
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.heard.clear()
-        return map(_heard(lambda indices: indices, self.heard, self.skipped), self.sampler)
-
-
-def _heard(function: Callable[[Any], Any], heard: deque[Any], skipped: int) -> Callable[[Any], Any]:
-    def listener(items: Sequence[Any]) -> Any:
-        nonlocal skipped
-        skipped -= 1
-        if skipped < 0:
-            # Copies, since a collator may pop the fields of its rows.
-            heard.append([dict(item) if isinstance(item, Mapping) else item for item in items])
-        return function(items)
-
-    return listener
 
 
 class _Counted:

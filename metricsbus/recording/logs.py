@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from metricsbus import keys
 from metricsbus.notices import Notices
-from metricsbus.recording import keys, sketch
+from metricsbus.recording import sketch
 from metricsbus.recording.statistics import MAX_SLICE_VALUES, OTHER, Name, Table
-from metricsbus.recording.window import SKETCHED
 
 QUANTILES = {"p10": 0.1, "p50": 0.5, "p90": 0.9}
 
@@ -22,39 +22,48 @@ class Logs(dict[str, float]):
         #: For each key: ``edges`` and ``counts``.
         self.histograms: dict[str, dict[str, list[float]]] = {}
         self.samples: list[dict[str, Any]] = []
+        #: For each key that is a slice: the key as a whole, the column and its value.
+        self.slices: dict[str, Name] = {}
+        #: Keys that were recorded, but with too little in them to give a value.
+        self.empty: set[str] = set()
 
-    def _put(self, key: str, value: float | None, count: float, exact: bool = True) -> None:
+    def put(self, name: Name | str, value: float | None, count: float, exact: bool = True) -> None:
+        whole, column, label = (name, "", "") if isinstance(name, str) else name
+        key = f"{whole}/by_{keys.clean(column)}/{label}" if column else whole
         if value is None or value - value != 0:
+            self.empty.add(key)
             return
         self[key] = value
         self.counts[key] = int(count) if float(count).is_integer() else count
         (self.reweighted.discard if exact else self.reweighted.add)(key)
+        if column:
+            self.slices[key] = (whole, keys.clean(column), label)
+
+    def drop(self, *wholes: str) -> None:
+        """Take keys out, with their slices and their counts of broken values."""
+        gone = {*wholes, *(f"nonfinite/{key}" for key in wholes)}
+        for key in gone.union(key for key, name in self.slices.items() if name[0] in gone):
+            for held in (self, self.counts, self.slices):
+                held.pop(key, None)
 
 
-def full_key(name: Name, key: str | None = None) -> str:
-    """``reward/by_source/gsm8k``; ``key`` takes the place of the name's own."""
-    key = name[0] if key is None else key
-    return f"{key}/by_{keys.clean(name[1])}/{name[2]}" if name[1] else key
-
-
-def summarise(table: Table, notices: Notices, shown: dict[str, str | None] | None = None) -> Logs:
-    """``shown`` logs a key under another name, or with None not at all. Hidden keys need an entry to be logged."""
-    logs, shown = Logs(), shown or {}
-    for name, state in sorted(table.by_name().items()):
-        key = shown.get(name[0], None if name[0].startswith(keys.HIDDEN) else name[0])
-        if key is None:
+def summarise(table: Table, notices: Notices) -> Logs:
+    """Every name that is not hidden. A diagnostic is left out if the user has recorded under its key."""
+    logs = Logs()
+    for (name, column, label), state in sorted(table.by_name().items(), key=lambda item: _shown(item[0])):
+        key = name.removeprefix(keys.DIAGNOSTIC)
+        if key.startswith(keys.HIDDEN) or (key != name and key in table.reductions):
             continue
-        reduction, exact = table.reductions[name[0]], name[0] not in table.reweighted
-        logs._put(full_key(name, key), state.value(reduction), state.weight, exact)
-        if state.nonfinite and not name[1] and reduction not in ("distribution", "stderr"):
-            logs._put(f"nonfinite/{key}", state.nonfinite, state.nonfinite + state.weight)
-        if reduction in SKETCHED and state.weight and not name[1]:
-            buckets = table.sketches[name[0]]
+        reduction, exact = table.reductions[name], name not in table.reweighted
+        if reduction not in sketch.SKETCHED:
+            logs.put((key, column, label), state.value(reduction), state.weight, exact)
+        if state.nonfinite and not column and reduction not in ("distribution", "stderr"):
+            logs.put(f"nonfinite/{key}", state.nonfinite, state.nonfinite + state.weight)
+        if reduction in sketch.SKETCHED and state.weight and not column:
+            buckets = table.sketches[name]
             logs.histograms[key] = sketch.histogram(buckets, state.low, state.high)
             for suffix, share in QUANTILES.items() if reduction == "histogram" else ():
-                logs._put(
-                    f"{key}/{suffix}", sketch.quantile(buckets, share, state.low, state.high), state.weight, exact
-                )
+                logs.put(f"{key}/{suffix}", sketch.quantile(buckets, share, state.low, state.high), state.weight, exact)
     for column in sorted(table.overflowed):
         notices.warn(
             f"slices/{column}",
@@ -62,3 +71,7 @@ def summarise(table: Table, notices: Notices, shown: dict[str, str | None] | Non
             f"get slices, and the rest are pooled as {OTHER!r}.",
         )
     return logs
+
+
+def _shown(name: Name) -> Name:
+    return name[0].removeprefix(keys.DIAGNOSTIC), name[1], name[2]

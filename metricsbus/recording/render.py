@@ -1,152 +1,150 @@
-"""Turns the kept rows into what people read: decoded, redacted and cut."""
+"""Turns raw cells into what may be written: decoded, redacted and, for a table, cut."""
 
-import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from metricsbus.content import Content, content_of, cut, is_chat
 from metricsbus.notices import Notices
-from metricsbus.recording.cells import Tokens, cut
+from metricsbus.recording.cells import Tokens
 from metricsbus.recording.samples import Row
+from metricsbus.recording.token_view import Decoder, token_view
+from metricsbus.redaction import Redactor
 
 MAX_CHARS = 8_000
-MAX_VIEW_TOKENS = 2_048
-#: Marks a row that has been through here, such as one from a checkpoint.
-RENDERED = "~rendered"
+#: Longer text is cut before anything else is done with it.
+MAX_WHOLE_CHARS = 1_000_000
 
-_UNFINISHED = "\ufffd"
-_MAX_PIECES = 2**16
+Number = float | int | bool | None
+
+
+class _Watched:
+    """A redactor that notes whether it has changed anything."""
+
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact, self.changed = redact, False
+
+    def __call__(self, text: str) -> str:
+        text = cut(text, MAX_WHOLE_CHARS)
+        safe = self._redact(text)
+        self.changed |= safe != text
+        return safe
 
 
 class Renderer:
     def __init__(
-        self,
-        tokenizer: Any,
-        notices: Notices,
-        redact: Callable[[str], str] | None = None,
-        max_chars: int = MAX_CHARS,
+        self, tokenizer: Any, notices: Notices, redact: Callable[[str], str] | None = None, max_chars: int = MAX_CHARS
     ) -> None:
-        self.tokenizer, self.notices, self.redact, self.max_chars = tokenizer, notices, redact, max_chars
-        #: The text of a token, or of the few that make up a character or two.
-        self._pieces: dict[tuple[int, ...], str] = {}
+        self.decoder = Decoder(tokenizer)
+        self._notices, self._redact, self._max_chars = notices, redact, max_chars
 
-    def rows(self, rows: Iterable[Row]) -> list[Row]:
-        """The same rows with their cells ready to write. One that cannot be made ready is withheld."""
+    def redactor(self) -> Redactor:
+        """For the secrets that the environment holds now."""
+        return Redactor(self._redact)
+
+    def cell(self, raw: Any, redact: Callable[[str], str], generated: bool = False) -> Content | Number:
+        """A number as it is, and anything else as whole, redacted content."""
+        if is_number(raw):
+            return raw.tolist() if hasattr(raw, "tolist") else raw
+        return self._content(raw, _Watched(redact), generated)
+
+    def redacted(self, rows: Iterable[Row]) -> list[Row]:
+        """Rows that may leave this rank. Their cells are text and numbers; ``tokens`` has those still to be split."""
+        redact = self.redactor()
+        return self._each(rows, lambda row: self._redacted(row, redact))
+
+    def finished(self, rows: Iterable[Row]) -> list[Row]:
+        """Redacted rows with their token views, as sinks get them."""
+
+        def finish(row: Row) -> Row:
+            views = row.cells.get("tokens", {})
+            made = {name: token_view(x, self.decoder) if isinstance(x, Tokens) else x for name, x in views.items()}
+            return row._replace(cells=row.cells | {"tokens": made}) if made else row
+
+        return self._each(rows, finish)
+
+    def withhold(self, error: Exception) -> None:
+        # The error's own text could quote what was to be redacted.
+        self._notices.warn(
+            "render",
+            f"redacting or decoding a sample raised {type(error).__name__}; the text of such rows is withheld.",
+        )
+
+    def _each(self, rows: Iterable[Row], make: Callable[[Row], Row]) -> list[Row]:
         done = []
-        for candidate, ident, cells in rows:
+        for row in rows:
             try:
-                done.append((candidate, ident, cells if RENDERED in cells else self._row(cells) | {RENDERED: True}))
+                done.append(make(row))
             except Exception as error:
-                # The error's own text could quote what was to be redacted.
-                name = type(error).__name__
-                self.notices.warn("render", f"redacting or decoding a sample raised {name}; such rows are withheld.")
+                self.withhold(error)
         return done
 
-    def table(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
-        return [{name: cell for name, cell in cells.items() if name != RENDERED} for _, _, cells in self.rows(rows)]
+    def _redacted(self, row: Row, redact: Redactor) -> Row:
+        cells: dict[str, Any] = {}
+        views: dict[str, Tokens] = {}
+        images: dict[str, bytes] = {}
+        for name, raw in row.cells.items():
+            if is_number(raw):
+                number = self.cell(raw, redact)
+                cells[name] = None if isinstance(number, float) and not math.isfinite(number) else number
+                continue
+            watched = _Watched(redact)
+            content = self._content(raw, watched, generated=False)
+            cells[name] = cut(content.marked(), self._max_chars)
+            images.update(content.images)
+            if isinstance(raw, Tokens) and raw.scores and self.decoder.tokenizer is not None:
+                watched(self.decoder.text(raw.ids))
+                if not watched.changed:  # tokens would spell out what redaction took away
+                    views[name] = Tokens(raw.ids, raw.scores, written=raw.written)
+        return row._replace(cells=cells | {"tokens": views} if views else cells, images=list(images.values()))
 
-    def _row(self, cells: dict[str, Any]) -> dict[str, Any]:
-        row, views = {}, {}
-        for name, cell in cells.items():
-            if isinstance(cell, Tokens):
-                decoded = self._decode(cell.ids.tolist()) if cell.scores or cell.original is None else ""
-                # Tokens would spell out what redaction took away.
-                if cell.scores and self.tokenizer is not None and self._redacted(decoded) == decoded:
-                    views[name] = self._view(cell, decoded)
-                cell = decoded if cell.original is None else cell.original
-                cell = self._without_end(cell) if isinstance(cell, str) else cell
-            if isinstance(cell, float) and not math.isfinite(cell):
-                cell = None
-            elif not isinstance(cell, int | float | None):
-                text = as_text(cell)
-                if (safe := self._redacted(text)) != text:
-                    views.pop(name, None)
-                cell = cut(safe, self.max_chars)
-            row[name] = cell
-        return row | {"tokens": views} if views else row
+    def _content(self, raw: Any, redact: _Watched, generated: bool) -> Content:
+        if not isinstance(raw, Tokens):
+            return content_of(raw, redact, generated)
+        if raw.written is not None and not raw.written.all() and not _names_its_speakers(raw.original):
+            return self._with_environment(raw, redact)
+        if raw.original is not None:
+            original = self.decoder.without_end(raw.original) if isinstance(raw.original, str) else raw.original
+            content = content_of(original, redact, generated)
+            # A cut could leave half a secret, which no rule would match.
+            if raw.uncut is None or redact.changed or _holds(self.decoder.text(raw.uncut[0]), raw.uncut[1]):
+                return content
+        return content_of(self.decoder.without_end(self.decoder.text(raw.ids)), redact)
 
-    def _redacted(self, text: str) -> str:
-        if self.redact is None:
-            return text
-        if not isinstance(safe := self.redact(text), str):
-            raise TypeError("redact must return text")
-        return safe
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        if self.tokenizer is None:
-            return " ".join(map(str, ids))
-        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def _without_end(self, text: str) -> str:
-        pad, end = (getattr(self.tokenizer, name, None) for name in ("pad_token", "eos_token"))
-        while pad and (text.startswith(pad) or text.endswith(pad)):
-            text = text.removeprefix(pad).removesuffix(pad)
-        return text.removesuffix(end or "")
-
-    def _view(self, cell: Tokens, decoded: str) -> dict[str, list[Any]]:
-        ids = tuple(cell.ids[:MAX_VIEW_TOKENS].tolist())
-        texts, starts = self._split(ids, decoded)
-        view: dict[str, list[Any]] = {"text": texts}
-        for name, scores in cell.scores.items():
-            scores = scores[: len(ids)].astype(float)
-            if len(starts) < len(ids):
-                # Tokens that share a character are one piece; its log-prob, by the chain rule, is their sum.
-                scores = np.add.reduceat(scores, starts)
-            rounded = scores.round(4).tolist()
-            view[name] = rounded if np.isfinite(scores).all() else [x if math.isfinite(x) else None for x in rounded]
-        if len(cell.ids) > len(ids):
-            for name, values in view.items():
-                values.append(f" [... {len(cell.ids) - len(ids):,} tokens cut ...]" if name == "text" else None)
-        return view
-
-    def _split(self, ids: tuple[int, ...], decoded: str) -> tuple[list[str], Sequence[int]]:
-        """The text in pieces of whole characters, and the token at which each starts."""
-        texts = [self._piece((token,)) for token in ids] if _UNFINISHED not in decoded else None
-        if texts is not None and decoded.startswith("".join(texts)):
-            return texts, range(len(ids))
-        # A token's text can depend on the one before, so decode with that context and keep what is new.
-        texts, starts, context, start = [], [], 0, 0
-        for end in range(1, len(ids) + 1):
-            text = self._piece(ids[context:end])
-            if not text.endswith(_UNFINISHED) or end == len(ids) or end - start >= 8:
-                texts.append(text[len(self._piece(ids[context:start])) :])
-                starts.append(start)
-                context, start = start, end
-        return texts, starts
-
-    def _piece(self, ids: tuple[int, ...]) -> str:
-        if (text := self._pieces.get(ids)) is None:
-            if len(self._pieces) >= _MAX_PIECES:
-                self._pieces.clear()
-            backend = getattr(self.tokenizer, "backend_tokenizer", None)
-            text = self._decode(list(ids)) if backend is None else backend.decode(ids, skip_special_tokens=False)
-            self._pieces[ids] = text
-        return text
+    def _with_environment(self, raw: Tokens, redact: _Watched) -> Content:
+        """A completion in which only a mask tells the model's tokens from the environment's."""
+        assert raw.written is not None
+        runs = groupby(zip(raw.written.tolist(), raw.ids.tolist(), strict=True), key=lambda token: token[0])
+        parts = [(own, self.decoder.text([ident for _, ident in run], special=False)) for own, run in runs]
+        whole = redact("".join(text for _, text in parts))
+        safe = [(own, redact(text)) for own, text in parts] if redact.changed else parts
+        if "".join(text for _, text in safe) != whole:  # what was removed lay across two parts
+            return Content(whole)
+        if is_chat(raw.original):
+            chat = [{"role": "assistant" if own else "environment", "content": text} for own, text in safe]
+            return content_of(chat, str, generated=True)
+        ends = np.cumsum([0, *(len(text) for _, text in safe)]).tolist()
+        spans = tuple((ends[n], ends[n + 1]) for n, (own, _) in enumerate(safe) if not own)
+        return Content(whole, environment=spans)
 
 
-def as_text(value: Any) -> str:
-    """Text as it is, a chat as a conversation, and anything else as JSON."""
-    if isinstance(value, str):
-        return value
-    messages = [value] if isinstance(value, dict) else value
-    if messages and all(isinstance(message, dict) and "role" in message for message in messages):
-        return "\n".join(map(_turn, messages))
-    return json.dumps(value, ensure_ascii=False)
+def is_number(raw: Any) -> bool:
+    if raw is None or type(raw) in (bool, int, float):
+        return True
+    return getattr(raw, "ndim", None) == 0 and type(raw.tolist()) in (bool, int, float)
 
 
-def _turn(message: dict[str, Any]) -> str:
-    lines = [f"[thinks] {message[name]}" for name in ("reasoning_content", "thinking") if message.get(name)]
-    content = message.get("content")
-    for part in content if isinstance(content, list) else [content]:
-        part = part["text"] if isinstance(part, dict) and part.get("type") == "text" else part
-        if part is not None and part != "":
-            lines.append(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False))
-    for call in message.get("tool_calls") or ():
-        function = (call.get("function") or call) if isinstance(call, dict) else {"name": call}
-        arguments = function.get("arguments") or ""
-        shown = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        lines.append(f"[calls {function.get('name')}({shown})]")
-    speaker = f"{message['role']} ({message['name']})" if message.get("name") else message["role"]
-    return f"{speaker}: " + "\n".join(lines)
+def _names_its_speakers(completion: Any) -> bool:
+    return is_chat(completion) and any(message["role"] != "assistant" for message in completion)
+
+
+def _holds(decoded: str, content: Any) -> bool:
+    """Whether all the text of a string or a chat is in the decoded sequence. Templates may move spaces."""
+    if isinstance(content, Mapping):
+        return _holds(decoded, content.get("content") or content.get("text"))
+    if isinstance(content, list):
+        return all(_holds(decoded, part) for part in content)
+    return not isinstance(content, str) or "".join(content.split()) in "".join(decoded.split())

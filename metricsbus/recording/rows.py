@@ -1,63 +1,121 @@
-"""Checks the columns of a ``samples()`` call, and copies them so that the caller may go on changing its own."""
+"""The table rows of one batch. Built-in, dataset and user columns stay apart until a row is read."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from metricsbus.recording import values
-from metricsbus.recording.batch import Batch
-from metricsbus.recording.cells import TokenColumn
+from metricsbus.recording.cells import Column, HostTokens, Tokens
 
+#: A stored row has these fields of its own.
 RESERVED = ("format", "step", "split", "time", "tokens")
+#: What a column's name is prefixed with if another column has that name.
+_USERS, _DATASETS = "extra/", "dataset/"
 
 
-def length(columns: Mapping[str, Any]) -> int:
-    """The rows in a call made outside a batch."""
-    return next((len(column) for column in columns.values() if _has_rows(column)), 1)
+class Use(NamedTuple):
+    """One pass of a completion through the loss."""
+
+    tokens: HostTokens
+    sequence: int
+    step: int
 
 
-def checked(columns: Mapping[str, Any], batch: Batch) -> tuple[dict[str, Any], Tensor | None]:
-    """The columns as they are held, and the scores that rank their rows."""
-    held = {name: _column(name, column, batch) for name, column in columns.items()}
-    if "score" not in held:
-        return held, None
-    scores, present = values.as_tensor("score", "column", held["score"])
-    if scores.shape != (batch.size,):
-        raise ValueError(f"samples(): 'score' has shape {list(scores.shape)}; give one number for each example.")
-    return held, scores if present is None else scores.masked_fill(~present, torch.nan)
+@dataclass(eq=False)
+class Rows:
+    ids: Sequence[int]
+    real: int
+    built_in: dict[str, Column] = field(default_factory=dict)
+    user: dict[str, Column] = field(default_factory=dict)
+    dataset: dict[str, Column] = field(default_factory=dict)
+    #: Columns that the store has and the table lacks, ``prompt_id`` and ``dataset_row`` among them.
+    stored: dict[str, Column] = field(default_factory=dict)
+    #: The built-in columns that the model generated.
+    generated: frozenset[str] = frozenset()
+    #: What ranks a row: the highest and the lowest score in its unit.
+    high: Column | None = None
+    low: Column | None = None
+    #: Consecutive ids, this many at a time, make a unit, which is kept or dropped whole.
+    unit_size: int = 1
+    #: What to draw a unit by, in place of its number.
+    draws: Sequence[int] | None = None
+    #: Set for rollouts: by place, the first pass through the loss, and all those of the open window.
+    first_uses: dict[int, Use] | None = None
+    recent_uses: dict[int, list[Use]] = field(default_factory=dict)
+    #: What the columns share.
+    tokens: list[HostTokens] = field(default_factory=list)
+
+    def join(self, other: "Rows") -> None:
+        """Take the columns of the same examples."""
+        for name in ("built_in", "user", "dataset", "stored"):
+            setattr(self, name, getattr(self, name) | getattr(other, name))
+        self.tokens += other.tokens
+        self.generated |= other.generated
+        self.draws = self.draws or other.draws
+        self.first_uses = other.first_uses if self.first_uses is None else self.first_uses
+        if other.high is not None and self.unit_size == 1:
+            self.high, self.low, self.unit_size = other.high, other.low, other.unit_size
+
+    def can_join(self, other: "Rows") -> bool:
+        repeated = self.built_in.keys() & other.built_in.keys() or self.user.keys() & other.user.keys()
+        return not repeated and len(self.ids) == len(other.ids) and list(self.ids) == list(other.ids)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts())
+
+    def arrived(self) -> bool:
+        return all(part.arrived() for part in self._parts())
+
+    def columns(self, stored: bool = False) -> dict[str, tuple[Column, bool]]:
+        """Every column under a name of its own, and whether it comes from the dataset."""
+        ours = self.built_in | self.stored if stored else self.built_in
+        named = {name: (column, name not in self.generated) for name, column in ours.items()}
+        taken = (*RESERVED, "evaluation", "prompt_id", "dataset_row") if stored else RESERVED
+        for prefix, columns in ((_USERS, self.user), (_DATASETS, self.dataset)):
+            for name, column in columns.items():
+                while name in named or name in taken:
+                    name = prefix + name
+                named[name] = (column, prefix == _DATASETS)
+        return named
+
+    def table_cells(self, place: int, with_scores: bool) -> dict[str, Any]:
+        cells = {name: column[place] for name, (column, _) in self.columns().items()}
+        use = (self.first_uses or {}).get(place)
+        if use is not None and isinstance(cells.get("completion"), Tokens):
+            cells["completion"] = _with_scores(cells["completion"], use.tokens.scores(use.sequence))
+        if not math.isnan(kl := self.peak_kl(place)[0]) and "kl" not in cells:
+            cells["kl"] = kl
+        if not with_scores:
+            cells = {name: x._replace(scores={}) if isinstance(x, Tokens) else x for name, x in cells.items()}
+        return cells
+
+    def peak_kl(self, place: int) -> tuple[float, int]:
+        """A completion's highest mean KL in the open window, and the step that had it."""
+        found = [(use.tokens.mean("kl", use.sequence), use.step) for use in self.recent_uses.get(place, ())]
+        return max(((kl, step) for kl, step in found if kl is not None and kl == kl), default=(math.nan, 0))
+
+    def _parts(self) -> Iterator[Column | HostTokens]:
+        for columns in (self.built_in, self.user, self.dataset, self.stored):
+            yield from columns.values()
+        yield from filter(None, (self.high, self.low))
+        yield from self.tokens
 
 
-def _has_rows(column: Any) -> bool:
-    return (
-        hasattr(column, "__len__") and not isinstance(column, str | bytes | Mapping) and getattr(column, "ndim", 1) > 0
+def first_use_mean(first_uses: Mapping[int, Use], name: str) -> Callable[[int], float | None]:
+    return lambda place: (
+        first_uses[place].tokens.mean(name, first_uses[place].sequence) if place in first_uses else None
     )
 
 
-def _column(name: str, column: Any, batch: Batch) -> Any:
-    if name in RESERVED:
-        raise ValueError(f"samples(): the column name {name!r} is taken, as are all of {', '.join(RESERVED)}.")
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        column = torch.from_numpy(column.copy())
-    if isinstance(column, Tensor):
-        column = values.as_tensor(name, "column", column)[0].clone()
-        if column.ndim == 0:
-            return column.expand(batch.size)
-        if column.ndim == 2 and not column.is_floating_point() and column.dtype != torch.bool:
-            if batch.layout is not None and column.shape == batch.layout.mask.shape:
-                return TokenColumn(column, layout=batch.layout)
-            if len(column) == batch.size:
-                return TokenColumn(column)
-    if not _has_rows(column):
-        return [column] * batch.size
-    if len(column) != batch.size:
-        raise ValueError(f"samples(): the column {name!r} has {len(column)} values for {batch.size} examples.")
-    return column if isinstance(column, Tensor) else [_copied(item) for item in column]
-
-
-def _copied(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return item.detach().clone()
-    return list(item) if isinstance(item, list) else item
+def _with_scores(cell: Tokens, scores: Mapping[str, np.ndarray]) -> Tokens:
+    """The loss scores only the tokens that the model wrote; the others get NaN."""
+    written = np.ones(len(cell.ids), dtype=bool) if cell.written is None else cell.written
+    if not written.any() or any(len(values) != written.sum() for values in scores.values()):
+        return cell
+    spread = {name: np.full(len(written), np.nan) for name in scores}
+    for name, values in scores.items():
+        spread[name][written] = values
+    return cell._replace(scores=spread)

@@ -8,12 +8,15 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 ERROR = 0.01
 SMALLEST = 1e-9
 LARGEST = 1e12
 MAX_BINS = 64
+#: Reductions that keep a sketch. Only the first logs quantiles as well as the histogram.
+SKETCHED = ("histogram", "distribution")
 
 _GROWTH = (1 + ERROR) / (1 - ERROR)
 _SIDE = math.ceil(math.log(LARGEST / SMALLEST, _GROWTH))
@@ -23,18 +26,47 @@ SIZE = 2 * _SIDE + 1
 Buckets = tuple[np.ndarray, np.ndarray]
 
 
+class Sketches:
+    """The sketch of each name, filled on the device of its values. A name with few values keeps just those."""
+
+    def __init__(self) -> None:
+        #: ``[2, n]``: buckets, which may repeat, and their weights.
+        self._entries: dict[tuple[str, torch.device], Tensor] = {}
+
+    def add(self, values: Tensor, weights: Tensor, spans: Sequence[tuple[str, slice]]) -> None:
+        if not spans:
+            return
+        own_values, own_weights = (torch.cat([whole[span] for _, span in spans]) for whole in (values, weights))
+        fresh = torch.stack([bucket_of(own_values).to(weights.dtype), own_weights])
+        for (name, _), entries in zip(spans, fresh.split([s.stop - s.start for _, s in spans], 1), strict=True):
+            earlier = self._entries.get((name, values.device))
+            entries = entries.clone() if earlier is None else torch.cat([earlier, entries], 1)
+            if entries.shape[1] > SIZE:
+                summed = weights.new_zeros(SIZE).index_add_(0, entries[0].long(), entries[1])
+                entries = torch.stack([torch.arange(SIZE, dtype=summed.dtype, device=summed.device), summed])
+            self._entries[name, values.device] = entries
+
+    def read(self) -> dict[str, Buckets]:
+        """With one read from each device."""
+        parts: dict[str, list[Buckets]] = {}
+        for device in {device for _, device in self._entries}:
+            held = {name: entries for (name, own), entries in self._entries.items() if own == device}
+            ends = np.cumsum([entries.shape[1] for entries in held.values()])
+            on_host = np.split(torch.cat(list(held.values()), 1).cpu().numpy(), ends[:-1], 1)
+            for name, (buckets, weights) in zip(held, on_host, strict=True):
+                parts.setdefault(name, []).append((buckets.astype(np.int64), weights))
+        return {name: merge(own) for name, own in parts.items()}
+
+
 def bucket_of(values: Tensor) -> Tensor:
     steps = ((values.abs() / SMALLEST).log() / math.log(_GROWTH)).ceil().clamp(0, _SIDE)
     return (steps * values.sign()).nan_to_num(0.0).long() + _SIDE
 
 
-def sparse(dense: np.ndarray) -> Buckets:
+def merge(parts: Sequence[Buckets]) -> Buckets:
+    dense = np.bincount(np.concatenate([at for at, _ in parts]), np.concatenate([n for _, n in parts]))
     used = np.flatnonzero(dense)
     return used, dense[used]
-
-
-def merge(parts: Sequence[Buckets]) -> Buckets:
-    return sparse(np.bincount(np.concatenate([at for at, _ in parts]), np.concatenate([n for _, n in parts])))
 
 
 def quantile(buckets: Buckets, share: float, low: float, high: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metricsbus.devices import send
 from metricsbus.recording import sketch
 
 MAX_SLICE_VALUES = 64
@@ -101,7 +102,7 @@ def merge_named(parts: Iterable[tuple[Sequence[Name], Tensor]]) -> tuple[tuple[N
     places = {ident: np.array([every[name] for name in names], dtype=np.int64) for ident, names in lists.items()}
     states = torch.cat([part for _, part in parts])
     index = torch.from_numpy(np.concatenate([places[id(names)] for names, _ in parts]))
-    return tuple(slots), merge(states.unbind(1), index.to(states.device, non_blocking=True), len(slots)), set(last)
+    return tuple(slots), merge(states.unbind(1), send(index, states.device), len(slots)), set(last)
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,8 @@ class Table:
             for key, reduction in declared.items():
                 if reductions.setdefault(key, reduction) != reduction:
                     raise ValueError(
-                        f"{key!r} was recorded with {reductions[key]}() and with {reduction}(), on different ranks "
-                        "or either side of a checkpoint; give each reduction a key of its own."
+                        f"{key!r} was recorded with {reductions[key]}() and with {reduction}() on different ranks; "
+                        "give each reduction a key of its own."
                     )
         names, states, overflowed = merge_named((table.names, torch.from_numpy(table.states)) for table in tables)
         sketched = dict.fromkeys(key for table in tables for key in table.sketches)
@@ -141,6 +142,43 @@ class Table:
             {key: sketch.merge([t.sketches[key] for t in tables if key in t.sketches]) for key in sketched},
             frozenset().union(*(table.reweighted for table in tables)),
             frozenset(overflowed).union(*(table.overflowed for table in tables)),
+        )
+
+    @staticmethod
+    def merge_alike(tables: Sequence["Table"]) -> tuple["Table", list[str]]:
+        """``merge``, but a name with several reductions keeps only those of the first kind. Also gives such names."""
+        first: dict[str, str] = {}
+        declared = {id(table.reductions): table.reductions for table in tables}  # ranks mostly share one
+        unlike = {
+            ident: {name for name, reduction in reductions.items() if first.setdefault(name, reduction) != reduction}
+            for ident, reductions in declared.items()
+        }
+        merged = Table.merge(table.without(unlike[id(table.reductions)]) for table in tables)
+        return merged, sorted(set().union(*unlike.values()))
+
+    @staticmethod
+    @torch.inference_mode()
+    def of_numbers(reductions: dict[str, str], numbers: Sequence[tuple[str, float, float]]) -> "Table":
+        """Each of the ``numbers`` is a name, a value and a weight."""
+        if not reductions:
+            return Table()
+        slots = {name: slot for slot, name in enumerate(reductions)}
+        given = np.array([(slots[name], value, weight) for name, value, weight in numbers], dtype=np.float64)
+        own_slots, values, weights = torch.from_numpy(given.reshape(-1, 3)).unbind(1)
+        states = merge(as_states(values, weights), own_slots.long(), len(slots))
+        return Table(reductions, tuple((name, "", "") for name in slots), states.numpy())
+
+    def without(self, names: Collection[str]) -> "Table":
+        if not any(name in self.reductions for name in names):
+            return self
+        kept = [place for place, name in enumerate(self.names) if name[0] not in names]
+        return Table(
+            {name: reduction for name, reduction in self.reductions.items() if name not in names},
+            tuple(self.names[place] for place in kept),
+            self.states[kept],
+            {name: buckets for name, buckets in self.sketches.items() if name not in names},
+            self.reweighted.difference(names),
+            self.overflowed,
         )
 
     def by_name(self) -> dict[Name, State]:

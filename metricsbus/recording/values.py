@@ -1,20 +1,16 @@
-"""Checks what a call was given, and lines values, weights and slices up with the batch's examples."""
+"""Turns whatever a user's call was given into tensors."""
 
-import sys
-import threading
-from collections.abc import Mapping
+import inspect
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.recording import keys
-from metricsbus.recording.batch import Batch
-from metricsbus.recording.window import Slices, float64_device
+from metricsbus.devices import float64_device, send
 
 #: The number of the backward pass that is running, or -1.
-backward_pass = torch._C._current_graph_task_id
+backward_pass = torch._C._current_graph_task_id  # noqa: SLF001
 
 
 def as_tensor(key: str, role: str, given: Any) -> tuple[Tensor, Tensor | None]:
@@ -84,9 +80,9 @@ def weighed(key: str, value: Any, mask: Any, weight: Any) -> tuple[Tensor, Tenso
     for factor in factors:
         if factor.device != values.device:
             device = factor.device if values.device.type == "cpu" else values.device
-            values, factor = _moved(values, device), _moved(factor, device)
+            values, factor = send(values, device), send(factor, device)
         if weights is not None:
-            earlier = _moved(weights, values.device)
+            earlier = send(weights, values.device)
             earlier = earlier.reshape(*earlier.shape, *[1] * (factor.ndim - earlier.ndim))
             wide_type = torch.float64 if float64_device(values.device) == values.device else torch.float32
             factor = torch.where((earlier == 0) | (factor == 0), 0, earlier.to(wide_type) * factor)
@@ -94,90 +90,18 @@ def weighed(key: str, value: Any, mask: Any, weight: Any) -> tuple[Tensor, Tenso
     return values, weights
 
 
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    if tensor.dtype == torch.float64 and float64_device(device) != device:
-        tensor = tensor.float()
-    return tensor.to(device, non_blocking=tensor.device.type == "cpu")
-
-
-def _packed(values: Tensor, batch: Batch) -> bool:
-    if batch.layout is None or values.ndim < 2:
-        return False
-    rows, time = batch.layout.mask.shape
-    return values.shape[0] == rows and values.shape[1] in (time, time - 1)
-
-
-def check_shape(key: str, values: Tensor, batch: Batch) -> bool:
-    """Raise unless the values line up with the batch. False for a DataParallel replica's part of it."""
-    length = values.shape[0]
-    if length == batch.size or (batch.paired and length == 2 * batch.size) or _packed(values, batch):
-        return True
-    if length < batch.real == batch.size and _called_from("parallel_apply.py"):
-        return False
-    packed = f", or its shape the packed batch's, {list(batch.layout.mask.shape)}" if batch.layout else ""
-    raise ValueError(
-        f"{key!r} has shape {list(values.shape)}; its first axis must be the batch's {batch.size} examples{packed}. "
-        "To leave values out, pass the whole tensor with mask=; if they are not per example, pass per_example=False."
-    )
-
-
-def examples_of(values: Tensor, batch: Batch) -> Tensor:
-    """For each value, its example's place in the batch; padding in a pack gets ``batch.size``."""
-    packed = _packed(values, batch)
-    places = torch.arange(len(batch.layout or ()) if packed else len(values), device=values.device) % max(batch.size, 1)
-    if packed:
-        assert batch.layout is not None
-        places = batch.layout.spread(places, batch.size)[:, -values.shape[1] :]
-    return places.reshape(*places.shape, *[1] * (values.ndim - places.ndim)).expand(values.shape)
-
-
-def without_filler(values: Tensor, weights: Tensor | None, batch: Batch, real: int) -> Tensor | None:
-    """The weights, with none left on the examples from ``real`` on, nor on a pack's padding."""
-    if real == batch.size and not _packed(values, batch):
-        return weights
-    keep = examples_of(values, batch) < real
-    return keep if weights is None else weights.masked_fill(~keep, 0)
-
-
-def sliced(key: str, values: Tensor, batch: Batch | None, by: Any) -> Slices | None:
-    """``by`` is a column's name, or ``{name: labels}``."""
-    if isinstance(by, str):
-        if batch is None:
-            raise ValueError(f"{key!r}: there is no batch to find {by!r} in; pass {{{by!r}: labels}}.")
-        column, labels = by, batch.labels(by)
-    elif isinstance(by, Mapping) and len(by) == 1:
-        [(column, given)] = by.items()
-        labels = [keys.label(item) for item in (given.tolist() if hasattr(given, "tolist") else given)]
-        batch = batch or Batch.of(len(values))
-        if len(labels) != batch.size:
-            raise ValueError(f"{key!r}: slice_by has {len(labels)} labels for {batch.size} examples.")
-    else:
-        raise TypeError(f"{key!r}: slice_by is a column's name, or {{name: labels}}; got {by!r}.")
-    if not batch.real:
-        return None
-    # Filler has no weight, so any label will do for it; its own could use up a slice.
-    return Slices(column, labels[: batch.real], examples_of(values, batch).flatten().clamp(max=batch.real - 1))
-
-
 def owned(tensor: Tensor) -> Tensor:
-    """A flat copy, since the caller may change its tensor before the window is reduced."""
-    return tensor.clone() if tensor.ndim == 1 else tensor.clone(memory_format=torch.contiguous_format).view(-1)
+    """A copy, since the caller may change its tensor before the window is reduced."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def recomputing() -> bool:
     """Whether a backward pass is running a checkpointed forward pass again, as opposed to a hook."""
     if backward_pass() == -1:
         return False
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_name != "_engine_run_backward":
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code.co_filename.endswith(("checkpoint.py", "checkpointing.py")):
             return True
         frame = frame.f_back
     return False
-
-
-def _called_from(filename: str) -> bool:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and not frame.f_code.co_filename.endswith(filename):
-        frame = frame.f_back
-    return frame.f_back is not None and threading.current_thread() is not threading.main_thread()

@@ -1,1 +1,1 @@
-"""Where logs go: the local record, the console, TensorBoard and W&B."""
+"""Where logs go: the console, TensorBoard, W&B, Trackio and MLflow."""

@@ -34,6 +34,8 @@ def from_trainer(trainer: Any) -> list[Sink]:
         sinks.append(WandbSink())
     if "trackio" in reporters and Version(version("trackio")) < Version(OLDEST_TRACKIO):
         others.append(f"trackio before {OLDEST_TRACKIO}")
+    elif "trackio" in reporters and _goes_public_by_default(trainer.args):
+        others.append("trackio's default Space, which is public (set trackio_space_id to None or a name)")
     elif "trackio" in reporters:
         sinks.append(TrackioSink())
     if "mlflow" in reporters:
@@ -42,6 +44,12 @@ def from_trainer(trainer: Any) -> list[Sink]:
         if "on_log" not in vars(callback):
             callback.on_log = RenamingLog(callback)
     return [*sinks, TablesElsewhere(others, trainer.args)] if others else sinks
+
+
+def _goes_public_by_default(args: Any) -> bool:
+    """In transformers 4.57, Trackio logs to a public Space unless the user says otherwise."""
+    default = getattr(type(args), "trackio_space_id", None)
+    return default is not None and args.trackio_space_id == default and not args.hub_private_repo
 
 
 def _reporters(trainer: Any) -> dict[str, list[Any]]:

@@ -1,51 +1,91 @@
-"""Samples as a table in the terminal."""
+"""A few lines in the terminal for each log: its main numbers, then its best and its worst sample."""
 
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from metricsbus.content import cut
 from metricsbus.entry import Entry
+from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.optional import require
-from metricsbus.sinks.tables import columns, shown
+from metricsbus.sinks.tables import Rows, columns, shown
 
-MAX_ROWS = 8
-MAX_CHARS = 600
+#: The first few of these that a log has lead its output.
+HEADLINE = (
+    *("reward", "pass_at_1", "rewards/accuracies", "rewards/margins", "accuracy", "margin", "loss"),
+    *("mean_token_accuracy", "kl", "completions/mean_length", "time/step", "entropy"),
+)
+MAX_HEADLINE = 5
+#: The first of these columns that has numbers picks the two rows to show.
+RANKED_BY = ("reward", "margin", "loss")
+#: The text columns, and the most lines that each may take.
+TEXT_LINES = {"prompt": 2, "completion": 3, "chosen": 2, "rejected": 2}
+VALUE_LINES = 2
+_LABEL_WIDTH = 14
+_NARROWEST = 60
 
 
-class ConsoleSink:
-    """Prints the first rows of each table. Text columns stand side by side, and the rest share one column."""
+class ConsoleSink(BesideReporter):
+    """It takes turns with the Trainer's own printing, so that a log's samples follow that log's line."""
 
     def __init__(self) -> None:
-        require("rich", "The console table")
+        self._cells = require("rich.cells", "The console output")
 
     def write(self, entry: Entry) -> None:
-        if not entry.samples:
-            return
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
-        console = Console()
-
-        def literal(text: str) -> Text:
-            # rich reads markup and emoji codes in a str, but not in a Text.
-            return Text(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
-
-        rows, names = entry.samples[:MAX_ROWS], columns(entry.samples)
-        texts = [name for name in names if name in ("prompt", "completion", "chosen", "rejected")]
-        values = [name for name in names if name not in texts]
-        title = f"{shown(entry.split)} samples at step {entry.step}: {len(rows)} of {len(entry.samples)} rows"
-        table = Table(title=literal(title), title_justify="left", show_lines=True, expand=True)
-        for name in texts + ["values"] * bool(values):
-            table.add_column(name, overflow="fold", ratio=1)
-        for row in rows:
-            cells = [_cut(shown(row.get(name))) for name in texts]
-            if values:
-                cells.append("\n".join(f"{shown(name)}: {_cut(shown(row[name]))}" for name in values if name in row))
-            table.add_row(*map(literal, cells))
-        console.print(table)
+        if entry.samples:
+            tqdm.write("\n".join(self._lines(entry)), file=sys.stdout)
 
     def close(self) -> None:
-        """Nothing is held back: rich flushes each table."""
+        sys.stdout.flush()
+
+    def _lines(self, entry: Entry) -> Iterator[str]:
+        width = max(shutil.get_terminal_size().columns, _NARROWEST)
+        yield _one_line(_headline(entry))
+        for title, row in _picked(entry.samples):
+            yield f"  {title}"
+            cells = {name: (row[name], lines) for name, lines in TEXT_LINES.items() if row.get(name) is not None}
+            others = [name for name in columns([row]) if name not in TEXT_LINES and row[name] is not None]
+            if others:
+                cells["values"] = (", ".join(f"{name}: {_short(row[name])}" for name in others), VALUE_LINES)
+            for name, (cell, most) in cells.items():
+                for number, line in enumerate(self._fitted(_one_line(cell), width - _LABEL_WIDTH - 2, most)):
+                    yield f"  {'' if number else '  ' + name:{_LABEL_WIDTH}}{line}"
+
+    def _fitted(self, text: str, width: int, most: int) -> list[str]:
+        """At most this many lines, with the middle cut out. A character may be two columns wide."""
+        limit = min(len(text), width * most)
+        while len(lines := self._cells.chop_cells(cut(text, limit), width)) > most:
+            limit -= max(1, limit // 32)
+        return list(lines)
 
 
-def _cut(text: str) -> str:
-    if len(text) <= MAX_CHARS:
-        return text
-    return f"{text[: MAX_CHARS // 2]} [... {len(text) - MAX_CHARS:,} characters cut ...] {text[-MAX_CHARS // 2 :]}"
+def _headline(entry: Entry) -> str:
+    own = {}
+    for logged, value in entry.metrics.items():
+        key = entry.key(logged)
+        if key.split == entry.split and not key.column and isinstance(value, int | float):
+            own[key.name] = value
+    numbers = [f"{name} {own[name]:.4g}" for name in HEADLINE if name in own][:MAX_HEADLINE]
+    return f"{entry.split} step {entry.step}{': ' * bool(numbers)}{', '.join(numbers)}"
+
+
+def _picked(rows: Rows) -> list[tuple[str, Mapping[str, Any]]]:
+    for name in RANKED_BY:
+        ranked = sorted((row for row in rows if isinstance(row.get(name), int | float)), key=lambda row: row[name])
+        if ranked and ranked[0][name] < ranked[-1][name]:
+            ends = {"highest": ranked[-1], "lowest": ranked[0]}
+            return [(f"{end} {name} of {len(rows)} rows: {_short(row[name])}", row) for end, row in ends.items()]
+    return [(f"row {number} of {len(rows)}", row) for number, row in enumerate(rows[:2], 1)]
+
+
+def _short(cell: Any) -> str:
+    return f"{cell:.3g}" if isinstance(cell, float) else str(cell)
+
+
+def _one_line(cell: Any) -> str:
+    """With newlines, tabs and whatever the terminal cannot encode spelled out."""
+    text, encoding = shown(cell).replace("\n", "\\n").replace("\t", "\\t"), sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

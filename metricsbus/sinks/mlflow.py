@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.entry import Entry
+from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.optional import require
-from metricsbus.sinks.tables import visible
-from metricsbus.sinks.trackers import free_column, table
+from metricsbus.sinks.tables import free_column, visible
+from metricsbus.sinks.trackers import table
 
 MAX_NAME = 250
 #: The run's tag that lists which artifacts MLflow's pages and ``load_table`` treat as tables.
@@ -25,7 +26,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "databricks")
 _TRL_FOLDERS = re.compile(r"([^/]*_)?(rewards|completions|clip_ratio|logps|logits|sampling|objective|tools)")
 
 
-class MLflowSink:
+class MLflowSink(BesideReporter):
     """Each log's table is a file of its own, as ``log_table`` would rewrite one growing file, or fill the tag."""
 
     def __init__(self) -> None:
@@ -75,7 +76,7 @@ class MLflowSink:
 
 def _log_images(client: Any, run_id: str, rows: list[dict[str, Any]], entry: Entry) -> None:
     """Upload the thumbnails, and give the rows a column for each, since a cell can show only one."""
-    names = [free_column(f"image_{number + 1}", rows) for number in range(max(map(len, entry.images)))]
+    names = [free_column(f"image_{number + 1}", rows[0]) for number in range(max(map(len, entry.images)))]
     with tempfile.TemporaryDirectory() as folder:
         for row, thumbnails in zip(rows, entry.images, strict=True):
             row.update(dict.fromkeys(names))

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 Rows = Sequence[Mapping[str, Any]]
@@ -14,6 +14,11 @@ _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069
 def columns(rows: Rows) -> list[str]:
     """Every column of any row, in the order first seen."""
     return list(dict.fromkeys(name for row in rows for name in row if name != "tokens"))
+
+
+def free_column(name: str, taken: Container[str]) -> str:
+    """``name``, with underscores added until none of the user's columns has it."""
+    return free_column(f"{name}_", taken) if name in taken else name
 
 
 def visible(text: str) -> str:

@@ -10,27 +10,28 @@ from itertools import pairwise
 from typing import Any
 
 from metricsbus.entry import Entry
-from metricsbus.sinks.names import BOOKKEEPING, SLICE, prefix, tag, unprefixed
+from metricsbus.sinks.base import BesideReporter
+from metricsbus.sinks.names import BOOKKEEPING, tag
 from metricsbus.sinks.tables import Rows, columns, shown, visible
 
 # Up to 72 characters, ending at a space where there is one.
 _SCREEN_LINE = re.compile(r".{1,72}$|.{1,71} |.{72}")
 
 
-class TensorBoardSink:
+class TensorBoardSink(BesideReporter):
     def __init__(self, callback: Any, output_dir: str) -> None:
         self._callback = callback
         self._spare_dir = os.path.join(output_dir, "runs", time.strftime("%b%d_%H-%M-%S_metricsbus"))
         self._folder: str | None = None
-        self._splits = {"train", "eval", "test"}
-        self._charts: dict[str, str] = {}
+        #: For each group and title, the patterns of the tags that the chart draws.
+        self._charts: dict[tuple[str, str], set[str]] = {}
         self._written: object = None
 
     def write(self, entry: Entry) -> None:
         self._note_charts(entry)
         live = self._callback.tb_writer
         # A later layout replaces the earlier one, so it is written whole, when it has grown or the run has moved.
-        layout = (live, len(self._charts), len(self._splits))
+        layout = (live, sum(map(len, self._charts.values())))
         stale = live is not None and self._charts and layout != self._written
         if not (stale or entry.samples or entry.histograms):
             return
@@ -60,22 +61,21 @@ class TensorBoardSink:
                 yield writer
 
     def _note_charts(self, entry: Entry) -> None:
-        for key, split, name in unprefixed(entry.split, entry.metrics):
-            if isinstance(entry.metrics[key], int | float) and not BOOKKEEPING.fullmatch(name):
-                self._splits.add(split)
-                name = visible(name.removeprefix("stock/"))
-                if part := SLICE.fullmatch(name):
-                    title = f"{part['key']}/by_{part['column']}"
-                    self._charts[title] = f"{re.escape(title)}/.+"
+        for logged, value in entry.metrics.items():
+            key = entry.key(logged)
+            if isinstance(value, int | float) and not BOOKKEEPING.fullmatch(key.name):
+                name, pattern = visible(key.name.removeprefix("stock/")), re.escape(visible(tag(logged)))
+                if key.column:
+                    chart = ("slices", f"{name}/by_{key.column}")
+                    pattern = pattern.removesuffix(re.escape(key.value)) + ".+"
                 else:
-                    self._charts[name] = f"(stock/)?{re.escape(name)}"
+                    chart = (name.partition("/")[0] if "/" in name else "overview", name)
+                self._charts.setdefault(chart, set()).add(pattern)
 
     def _layout(self) -> dict[str, dict[str, Any]]:
-        starts = "|".join(re.escape(visible(tag(prefix(split)))) for split in sorted(self._splits))
         layout: dict[str, dict[str, Any]] = {"overview": {}}
-        for title, pattern in sorted(self._charts.items()):
-            group = "slices" if "/by_" in title else title.partition("/")[0] if "/" in title else "overview"
-            layout.setdefault(group, {})[title] = ["Multiline", [f"^({starts}){pattern}$"]]
+        for (group, title), patterns in sorted(self._charts.items()):
+            layout.setdefault(group, {})[title] = ["Multiline", [f"^({'|'.join(sorted(patterns))})$"]]
         return {group: charts for group, charts in layout.items() if charts}
 
 

@@ -22,10 +22,12 @@ SCALES: dict[str, tuple[str, list[float], list[str]]] = {
     ),
 }
 
+_NOT_THE_MODELS = "written by a tool or the environment"
 _STYLE = (
     "body{font:13px/1.5 system-ui,sans-serif;color:#1c2330;background:#fff}label{margin-right:1em}"
     "section{border-top:1px solid #ddd;padding:.5em 0}small{color:#667}"
     "pre{margin:0 0 .4em;white-space:pre-wrap;overflow-wrap:anywhere}.key span{padding:0 .5em}.key{display:none}"
+    ".environment{color:#667;font-style:italic;text-decoration:underline dotted}"
 )
 
 
@@ -50,6 +52,8 @@ def page(rows: Rows, title: str) -> str | None:
             ranges = [f"&lt; {bounds[0]}", *(f"&ge; {bound}" for bound in bounds)]
             swatches = "".join(f'<span class="{name}{i}">{text}</span>' for i, text in enumerate(ranges))
             keys += f'<p class="key {name}">{swatches}</p>'
+    if any(any(view.get("environment", ())) for row in rows for view in row["tokens"].values()):
+        keys += f'<p><span class="environment">{_NOT_THE_MODELS}</span></p>'
     return (
         f'<!doctype html><meta charset="utf-8"><style>{style}</style>'
         f"<p><b>{escaped(title)}</b>: {len(sections)} of {len(rows)} rows</p>"
@@ -67,8 +71,11 @@ def _section(row: Mapping[str, Any]) -> str:
 
 def _spans(view: Mapping[str, Sequence[Any]]) -> str:
     scores = [(name, label, bounds, view[name]) for name, (label, bounds, _) in SCALES.items() if name in view]
-    spans = []
+    environment, spans = view.get("environment"), []
     for index, text in enumerate(view["text"]):
+        if environment and environment[index]:  # not coloured, since the model is not trained on its scores
+            spans.append(f'<span class="environment" title="{_NOT_THE_MODELS}">{escaped(text)}</span>')
+            continue
         classes = title = ""
         for name, label, bounds, values in scores:
             if (value := values[index]) is not None:

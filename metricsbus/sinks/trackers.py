@@ -18,11 +18,6 @@ def table(rows: Rows, step: int) -> list[dict[str, Any]]:
     return [{"step": step} | {visible(name): _cell(row.get(name)) for name in names} for row in rows]
 
 
-def free_column(name: str, rows: Rows) -> str:
-    """``name``, with underscores added until none of the user's columns has it."""
-    return free_column(f"{name}_", rows) if name in rows[0] else name
-
-
 def _cell(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)

@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 from metricsbus.entry import Entry
+from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.names import tag
 from metricsbus.sinks.optional import require
-from metricsbus.sinks.tables import visible
-from metricsbus.sinks.trackers import free_column, table
+from metricsbus.sinks.tables import free_column, visible
+from metricsbus.sinks.trackers import table
 
 #: Before this release the dashboard rendered a cell as Markdown, which made a model's links and images live.
 OLDEST_TRACKIO = "0.20.0"
 
 
-class TrackioSink:
+class TrackioSink(BesideReporter):
     def __init__(self) -> None:
         self._trackio = require("trackio", "Reporting to Trackio")
 
@@ -50,7 +51,7 @@ class TrackioSink:
         from PIL import Image
 
         rows = table(entry.samples, entry.step)
-        column = free_column("images", rows)
+        column = free_column("images", rows[0])
         for row, thumbnails in zip(rows, entry.images, strict=False):
             row[column] = [self._trackio.Image(Image.open(io.BytesIO(jpeg))) for jpeg in thumbnails] or None
         return self._trackio.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])

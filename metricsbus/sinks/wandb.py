@@ -1,28 +1,42 @@
 """Tables, histograms, token views and alerts, on the run of the Trainer's ``WandbCallback``."""
 
+import io
 import re
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from metricsbus.entry import Entry
 from metricsbus.sinks import tokens
+from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.names import tag
 from metricsbus.sinks.optional import require
-from metricsbus.sinks.tables import columns, visible
+from metricsbus.sinks.tables import columns, free_column, visible
 
 STEP_AXIS = "train/global_step"
 MAX_ARTIFACT_NAME = 128
 MAX_ALERT_TITLE = 64
 
 
-class WandbSink:
+class WandbSink(BesideReporter):
     def __init__(self) -> None:
         self._wandb = require("wandb", "Reporting to W&B")
 
+    def bind(self, entry: Entry) -> Callable[[], None]:
+        """The job that writes this log to the run that is active now."""
+        return partial(self._write, self._wandb.run, entry)
+
     def write(self, entry: Entry) -> None:
+        self.bind(entry)()
+
+    def close(self) -> None:
+        """Nothing is held back, and the run is the user's to finish."""
+
+    def _write(self, run: Any, entry: Entry) -> None:
         if not (entry.samples or entry.histograms or entry.alerts):
             return
-        wandb, run = self._wandb, self._wandb.run
+        wandb = self._wandb
         if run is None:
             raise RuntimeError("there is no active W&B run; was wandb.finish() called before this log?")
         for alert in entry.alerts:
@@ -42,15 +56,20 @@ class WandbSink:
             # Never step=: W&B drops a log whose step is below its own counter.
             run.log(media | {STEP_AXIS: entry.step})
 
-    def close(self) -> None:
-        """Nothing is held back, and the run is the user's to finish."""
-
     def _table(self, entry: Entry) -> Any:
         """This log's rows alone, so that the cost does not grow with the run."""
         names = [name for name in columns(entry.samples) if name != "step"]
         cells = [_one_type([row.get(name) for row in entry.samples]) for name in names]
+        if any(entry.images):
+            names.append(free_column("images", names))
+            cells.append([[self._image(jpeg) for jpeg in thumbnails] or None for thumbnails in entry.images])
         data = [[entry.step, *row] for row in zip(*cells, strict=True)]
         return self._wandb.Table(columns=["step", *map(visible, names)], data=data)
+
+    def _image(self, jpeg: bytes) -> Any:
+        from PIL import Image
+
+        return self._wandb.Image(Image.open(io.BytesIO(jpeg)), file_type="jpg")
 
 
 def media_name(split: str, run_id: str = "") -> str:

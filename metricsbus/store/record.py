@@ -226,9 +226,11 @@ class _OpenAttempt:
 
     def note_config(self, fields: dict[str, Any]) -> None:
         # A later evaluation leaves alone the config of the run that it adds to.
-        manifest, found = self.attempt.manifest, names.read_manifest(self.attempt.folder)
+        manifest = self.attempt.manifest
         is_later = len(manifest.ancestry) > 1 and not manifest.ancestry[-1].trained
-        if is_later or (self.has_manifest and found != manifest) or manifest.config | fields == manifest.config:
+        if is_later or manifest.config | fields == manifest.config:
+            return
+        if self.has_manifest and names.read_manifest(self.attempt.folder) != manifest:
             return
         self.attempt = replace(self.attempt, manifest=replace(manifest, config=manifest.config | fields))
         self.has_manifest = False

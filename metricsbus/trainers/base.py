@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_se
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
 from metricsbus.core import models, token_logprobs
-from metricsbus.measures.tokens import Scored
+from metricsbus.observations.tokens import Scored
 
 _SHARDED = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
@@ -118,13 +118,19 @@ class CoreTrainer(Trainer):
 
     def _fetch(self, iterator: Iterator[Any], count: int, rows_in: Any) -> tuple[list[Any], list[Tensor]]:
         """A step's microbatches, and for each which rows are real. The rest only fill the loader's last batch."""
-        batches, masks, state = [], [], self.accelerator.gradient_state
+        batches, masks = [], []
         for _, batch in zip(range(count), iterator, strict=False):
-            rows = rows_in(batch)
-            last = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
+            rows, loader = rows_in(batch), self._running_loader()
+            last = self.args.world_size > 1 and loader.end_of_dataloader and loader.remainder > 0
             batches.append(batch)
-            masks.append(torch.arange(rows) < (state.remainder - self.args.process_index * rows if last else rows))
+            masks.append(torch.arange(rows) < (loader.remainder - self.args.process_index * rows if last else rows))
         return batches, masks
+
+    def _running_loader(self) -> Any:
+        """Not simply the last one that Accelerate saw: a callback may have begun another, and left it."""
+        dataset, begun = self.callback_handler.train_dataloader.dataset, self.accelerator.gradient_state
+        own = (one for one in reversed(begun.dataloader_references) if one is not None and one.dataset is dataset)
+        return next(own, begun)
 
     def _per_rank(self, *counts: Any) -> Tensor:
         """Each count over all ranks, divided by their number, since DDP averages the ranks' gradients."""

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from metricsbus.core import advantages, online
 from metricsbus.core.losses import dpo_weights, one_of
 from metricsbus.core.rollouts import Sampling, reshapes
-from metricsbus.measures import grpo
+from metricsbus.measures import grpo_loss
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", message=".*trl.experimental")  # only its option names are used
@@ -102,11 +102,11 @@ class GRPOConfig(_SamplingOptions, trl.GRPOConfig):
             )
         super().__post_init__()
         one_of("vllm_mode", self.vllm_mode, ["server"])
-        one_of("loss_type", self.loss_type, grpo.LOSSES)
+        one_of("loss_type", self.loss_type, grpo_loss.LOSSES)
         one_of("importance_sampling_level", self.importance_sampling_level, ("token", "sequence"))
         one_of("scale_rewards", self.scale_rewards, advantages.SCALES)
         one_of("multi_objective_aggregation", self.multi_objective_aggregation, advantages.AGGREGATIONS)
-        one_of("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, grpo.SAMPLER_MODES)
+        one_of("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, grpo_loss.SAMPLER_MODES)
         if self.steps_per_generation % self.gradient_accumulation_steps:
             raise ValueError(
                 f"steps_per_generation ({self.steps_per_generation}) must be a multiple of gradient_accumulation_steps "

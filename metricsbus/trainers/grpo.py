@@ -1,7 +1,7 @@
 """GRPO on the core."""
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import Sampler
 
 from metricsbus.core import collate_rollouts, group_advantages, grpo_loss
 from metricsbus.core.reporting import about, examples
-from metricsbus.recording.batch import Batch
+from metricsbus.observations.batch import Batch
 from metricsbus.trainers.base import refuse
 from metricsbus.trainers.configs import GRPOConfig
 from metricsbus.trainers.sampling import SamplingTrainer
@@ -191,8 +191,9 @@ class GRPOTrainer(SamplingTrainer):
         args, batch = self.args, examples(len(rows))
         with about(batch):
             rollouts = self._generate(rows, 1)
+            masked = [args.mask_truncated_completions and rollout.finish_reason == "length" for rollout in rollouts]
             advantages = group_advantages(
-                self._rewards(rollouts, rows, trainer_state=self.state),
+                replace(self._rewards(rollouts, rows, trainer_state=self.state), masked=masked),
                 group,
                 scale_rewards=args.scale_rewards,
                 multi_objective_aggregation=args.multi_objective_aggregation,
@@ -209,7 +210,7 @@ class GRPOTrainer(SamplingTrainer):
             )
             tensors = self._prepare_inputs(tensors)
             reference = self._reference_scores(tensors, args.temperature).logprobs if args.beta else None
-            parts.append(_Microbatch(tensors, advantages[list(places)], batch and batch.taken(places), reference))
+            parts.append(_Microbatch(tensors, advantages[list(places)], batch and batch.subset(places), reference))
         return parts
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from metricsbus.core import LocalSampler, Rewards, Rollout, VLLMSampler
 from metricsbus.core.ranks import together
+from metricsbus.core.reporting import timed
 from metricsbus.core.rewards import is_reward_model
 from metricsbus.core.weights import DIRECT_DEVICES
 from metricsbus.trainers.base import CoreTrainer
@@ -85,7 +86,8 @@ class SamplingTrainer(CoreTrainer):
         args, count = self.args, len(rows) * n
         seed, self._seed = self._seed + args.process_index * count, self._seed + args.world_size * count
         if isinstance(self._sampler, VLLMSampler) and self._synced_step != self.state.global_step:
-            self._sampler.sync(self.model)
+            with timed("weight_sync"):
+                self._sampler.sync(self.model)
             self._synced_step = self.state.global_step
         options = getattr(args, "chat_template_kwargs", None) or {}
         with together(self.accelerator):

@@ -167,9 +167,11 @@ def test_a_reward_of_none_has_no_weight(tmp_path):
     assert not any(key.startswith("nonfinite") for key in log)
 
 
-def test_a_window_of_only_none_logs_no_reward(tmp_path):
+def test_a_window_of_only_none_keeps_the_trainers_none_with_a_count_of_0(tmp_path):
     evaluated = stock.grpo(tmp_path, rewards=lambda prompts, **_: [None] * len(prompts)).evaluate()
-    assert "eval_reward" not in evaluated and None not in evaluated.values()
+    [line] = lines(tmp_path)
+    assert evaluated["eval_reward"] is None
+    assert (line["counts"]["eval_reward"], line["exactness"]["eval_reward"]) == (0, "trainer")
 
 
 def test_nameless_reward_functions_get_a_series_each(tmp_path):
@@ -189,7 +191,7 @@ def test_nameless_reward_functions_get_a_series_each(tmp_path):
     with no_notices():
         evaluated = stock.grpo(tmp_path, rewards=rewards).evaluate()
     means = {key.split("/")[1]: x for key, x in evaluated.items() if key.startswith("eval_rewards/") and "/mean" in key}
-    assert means == {"lambda_1": 0, "lambda_2": 1, "constant": 2, "Judge": 3}
+    assert means == {"<lambda>": 0.5, "lambda_1": 0, "lambda_2": 1, "constant": 2, "Judge": 3}
 
 
 def test_a_rollout_that_calls_train_is_still_filed_under_eval(tmp_path):

@@ -12,7 +12,7 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from metricsbus import MetricsBus, current
 from tests.support import oracle, stock, tiny
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_has, lines, no_notices, windows
+from tests.support.runs import assert_has, lines, no_notices, notices, windows
 
 
 def built(kind, config, out, data, size, options={}, bus={}, model=None, evals=None, **parts):  # noqa: B006
@@ -156,7 +156,7 @@ def test_other_trainers_get_prefixes_isolation_and_batch_size_weights(kind, conf
     assert a["exactness"]["eval_a_rewards/margins"] == "re-weighted" and "eval_rewards/margins" not in a["metrics"]
 
 
-def test_online_dpo_is_reweighted_and_its_reward_functions_can_record(tmp_path):
+def test_online_dpo_is_exact_and_its_reward_functions_can_record(tmp_path):
     def number(number, **_):
         current().mean("number", [float(n) for n in number])
         return [float(n) for n in number]
@@ -166,12 +166,25 @@ def test_online_dpo_is_reweighted_and_its_reward_functions_can_record(tmp_path):
     with no_notices():
         trainer.train()
     assert_has(windows(trainer)[0], {"objective/scores": 2, "number": 2})
-    assert [lines(tmp_path)[0]["exactness"][key] for key in ("objective/scores", "number")] == ["re-weighted", "exact"]
+    assert [lines(tmp_path)[0]["exactness"][key] for key in ("objective/scores", "number")] == ["exact", "exact"]
 
 
 def test_an_unknown_trl_trainer_gets_true_minima_and_maxima(tmp_path):
     class Future(trl.GRPOTrainer):
-        __module__ = "trl.experimental.future"
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.scaling = vars(self).pop("scale_rewards")  # so that no adapter knows it
+
+        def __getattr__(self, name):
+            if name == "scale_rewards" and self.is_scoring:
+                return self.scaling
+            raise AttributeError(name)
+
+        is_scoring = False
+
+        def _generate_and_score_completions(self, inputs):
+            self.is_scoring = True
+            return super()._generate_and_score_completions(inputs)
 
         def compute_loss(self, model, inputs, *args, **kwargs):
             current().sum("rows", torch.ones(len(inputs["advantages"])))
@@ -184,7 +197,9 @@ def test_an_unknown_trl_trainer_gets_true_minima_and_maxima(tmp_path):
 
     options = {"max_steps": 2, "gradient_accumulation_steps": 2, "extra": {"rollout_func": rollout}}
     trainer = stock.grpo(tmp_path, kind=Future, **options)
-    trainer.train()
+    with notices() as heard:
+        trainer.train()
+    assert len(heard) == 1 and "no adapter for Future" in heard[0]
     assert_has(windows(trainer)[0], {"max_length": 100, "min_length": 10, "mean_length": 55}, "completions/")
     assert windows(trainer)[0]["rows"] == 8 and lines(tmp_path)[0]["exactness"]["reward"] == "re-weighted"
 

@@ -16,6 +16,7 @@ from tests.support.ranks import context, run_ranks
 from tests.support.runs import assert_has, lines, no_notices, notices, windows
 
 SAMPLES = Path(__file__).parent.parent / "formats" / "1"
+UNREPEATABLE = ("throughput/", "time/", "loss", "grad_norm")
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -24,7 +25,7 @@ def dpo(out, size, resume=None, bus={}):  # noqa: B006
     with no_notices():
         trainer.train(resume)
     return [
-        {key: x for key, x in log.items() if "throughput" not in key and key not in ("loss", "grad_norm")}
+        {key: x for key, x in log.items() if not key.startswith(UNREPEATABLE)}
         for log in windows(trainer)
     ]
 
@@ -70,7 +71,7 @@ def test_a_window_cut_short_by_the_end_of_a_run_is_whole_once_it_goes_on(tmp_pat
         (lambda text: text[:40], "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"states": [[', '"states": [[1, '), "is damaged"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "has format 3"),
     ],
 )
 def test_unreadable_state_is_named_and_training_resumes(damage, says, tmp_path):
@@ -108,7 +109,7 @@ def test_format_1_still_opens_whole(tmp_path):
         trainer = stock.plain(tmp_path, {"slice_by": "source"}, also=recording_everything, **SAVING)
         with no_notices():
             trainer.train(resume)
-        return {key: x for key, x in windows(trainer)[0].items() if key not in ("loss", "grad_norm")}
+        return {key: x for key, x in windows(trainer)[0].items() if not key.startswith(UNREPEATABLE)}
 
     whole = run()
     shutil.copy(SAMPLES / "metricsbus_state.json", tmp_path / "checkpoint-2")

@@ -27,10 +27,10 @@ def test_a_changed_loss_is_named_once_and_a_new_key_passes_through(tmp_path):
         evaluated = trainer.evaluate()
     assert len(heard) == 1 and "Penalised computes 'loss'" in heard[0]
     expected = oracle.dpo(tiny.model(), tiny.model(1), list(trainer.eval_dataset))
-    passed = {"batch_size": 49 / 13, "last_margin": expected["rewards/margins"], "pairs_seen": 13}
+    passed = {"batch size": 49 / 13, "last margin": expected["rewards/margins"], "pairs_seen": 13}
     assert_has(evaluated, expected | passed | {"loss": expected["loss"] + 1}, "eval_")
     exactness = lines(tmp_path)[-1]["exactness"]
-    assert [exactness[f"eval_{key}"] for key in ("loss", "batch_size", "entropy")] == [*["re-weighted"] * 2, "exact"]
+    assert [exactness[f"eval_{key}"] for key in ("loss", "batch size", "entropy")] == [*["re-weighted"] * 2, "exact"]
 
 
 class Rescaled(trl.DPOTrainer):
@@ -98,7 +98,7 @@ def test_moved_internals_on_one_rank_make_all_ranks_fall_back(fallen_back):
 def test_a_rewritten_loss_gets_no_invented_keys(fallen_back):
     heard, logs, _ = fallen_back["Rewritten"]
     assert len(heard) == 1 and "none of TRL's keys" in heard[0]
-    assert all(log["own"] == 3 and not any("reward" in key or "pairs" in key for key in log) for log in logs)
+    assert all(log["own"] == 3 and not any("rewards/" in key or "pairs" in key for key in log) for log in logs)
 
 
 def test_a_users_log_carries_none_of_trls_values_and_leaves_the_window(tmp_path):

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from metricsbus import Recorder
 from metricsbus.notices import Notices
+from metricsbus.observations.batch import Batch
 from metricsbus.recording import exchange, samples, window
-from metricsbus.recording.batch import Batch
 from metricsbus.recording.logs import summarise
 from metricsbus.recording.statistics import Table
+from tests.support.runs import collector_of
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
 magnitudes = st.floats(1e-6, 1e6)
@@ -49,7 +50,7 @@ def test_any_split_order_and_merge_gives_the_exact_result(rows, seed):
                 for name in ("mean", "sum", "min", "max", "std"):
                     getattr(metrics, name)(name, values, weight=weights, slice_by={"s": labels})
                 metrics.histogram("h", values, weight=weights)
-            tables.append(metrics._window.table())
+            tables.append(collector_of(metrics).window.table())
     while len(tables) > 1:
         rng.shuffle(tables)
         some = rng.randint(2, len(tables))
@@ -82,7 +83,7 @@ def test_hundreds_of_ranks_merge_to_the_exact_result():
         metrics = Recorder()
         metrics.std("std", own)
         metrics.sum("rows", torch.ones(3), slice_by={"s": [f"{299 - rank:03}"] * 3})
-        tables.append(metrics._window.table())
+        tables.append(collector_of(metrics).window.table())
     merged = Table.merge(tables)
     assert merged.state("std").value("std") == pytest.approx(values.std().item(), rel=1e-9)
     rows = {value: state.total for (key, _, value), state in merged.by_name().items() if key == "rows"}
@@ -98,14 +99,14 @@ def test_the_same_rows_are_chosen_however_they_arrive(scores, limit, seed):
         for batches in ranks:
             metrics = Recorder(max_samples=limit)
             for ids in filter(None, batches):
-                with metrics._in(Batch(ids, len(ids))):
+                with collector_of(metrics).about(Batch(ids, len(ids))):
                     metrics.samples(number=ids, score=torch.tensor([scores[ident] for ident in ids]))
-            rows += metrics._window.samples.rows()
-        return [cells["number"] for _, _, cells in samples.final(rows, limit)]
+            rows += collector_of(metrics).rows.end_window(0).rows()
+        return [row.cells["number"] for row in samples.final(rows, limit)]
 
     rng, ids = random.Random(seed), list(range(len(scores)))
     whole = chosen([[ids]])
-    with mock.patch.object(samples, "MAX_CHUNKS", rng.choice([1, 2, 64])):
+    with mock.patch.object(samples, "MAX_BATCHES", rng.choice([1, 2, 64])):
         assert chosen([cut(rank, rng) for rank in cut(ids, rng)]) == whole
     assert len(whole) == min(limit, len(ids)) and whole == sorted(whole)
     assert limit == 1 or {min(scores), max(scores)} <= {scores[ident] for ident in whole}

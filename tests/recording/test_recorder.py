@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from metricsbus import Recorder, current
 from metricsbus.recording import window
 from metricsbus.recording.statistics import MAX_SLICE_VALUES
-from tests.support.runs import notices
+from tests.support.runs import collector_of, notices
 
 NAN = float("nan")
 
@@ -105,7 +105,7 @@ def test_any_number_comes_out_as_a_plain_float_with_every_digit():
         (lambda m: m.mean("x", [1, 2, 3], slice_by="nope"), ValueError, "'nope'.*known columns are x"),
         (lambda m: m.mean("x", [1, 2, 3], slice_by={"s": "ab"}), ValueError, "'x'.*2 labels"),
         (lambda m: m.samples(prompt=["a"]), ValueError, "'prompt'.*3 examples"),
-        (lambda m: m.samples(step=[1, 2, 3]), ValueError, "'step' is taken"),
+        (lambda m: m.samples(step=[1, 2, 3]), ValueError, "its own 'step'"),
         (lambda m: [m.sum(f"k{n}", 1) for n in range(window.MAX_KEYS + 1)], ValueError, "limit of 10000 keys"),
     ],
 )
@@ -191,8 +191,9 @@ def record_everything(metrics, device, batches):
 def test_recording_reads_nothing_from_the_device_and_holds_little():
     metrics = Recorder()
     record_everything(metrics, "meta", 1500)  # reading a meta tensor raises
-    assert list(metrics._window._states) == [torch.device("meta")]
-    assert sum(map(len, metrics._window.streams.values())) <= window.MAX_HELD // window.CALL_COST
+    held = collector_of(metrics).window
+    assert list(held._states) == [torch.device("meta")]
+    assert sum(map(len, held.streams.values())) <= window.MAX_HELD // window.CALL_COST
 
 
 def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):

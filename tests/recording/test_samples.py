@@ -2,6 +2,7 @@ import json
 import statistics
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -10,19 +11,19 @@ from transformers import PreTrainedTokenizerFast
 
 from metricsbus import Recorder
 from metricsbus.notices import Notices
+from metricsbus.observations.batch import Batch
 from metricsbus.recording import samples
-from metricsbus.recording.batch import Batch
-from metricsbus.recording.cells import TokenColumn
+from metricsbus.recording.cells import Tokens
 from metricsbus.recording.render import Renderer
 from tests.support import tiny
-from tests.support.runs import notices
+from tests.support.runs import collector_of, notices
 
 
 def table(scores, limit, batch=7):
     metrics = Recorder(max_samples=limit)
     for numbers in metrics.track(torch.arange(len(scores)).split(batch)):
         metrics.samples(number=numbers, score=[scores[n] for n in numbers])
-        assert len(metrics._window.samples._fresh) <= samples.MAX_CHUNKS
+        assert len(collector_of(metrics).rows.samples._waiting) <= samples.MAX_BATCHES
     return [row["number"] for row in metrics.flush().samples]
 
 
@@ -54,11 +55,11 @@ def test_only_kept_rows_are_decoded_and_packs_come_apart():
     tokenizer = tiny.tokenizer()
     metrics = Recorder(max_samples=2, tokenizer=tokenizer)
     pack = {"input_ids": torch.tensor([[2, 3, 4, 5, 6, 0]]), "position_ids": torch.tensor([[0, 1, 0, 0, 1, 0]])}
-    for batch in metrics.track([pack]):
+    for batch in metrics.track([pack] * 50):
         metrics.samples(text=batch["input_ids"], score=[0, 1, 2])
     with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
-        assert [row["text"] for row in metrics.flush().samples] == ["ab", "de"]
-    assert decode.call_count == 2
+        assert sorted(row["text"] for row in metrics.flush().samples) == ["ab", "de"]
+    assert decode.call_count <= 4  # of 150 rows: the best, the worst, and as many drawn ones as there are places
 
 
 def test_chats_tools_images_and_long_text():
@@ -74,16 +75,17 @@ def test_chats_tools_images_and_long_text():
     metrics = Recorder()
     metrics.samples(chat=[chat], image=[Image.new("L", (2, 3))], long=["<" + "x" * 10**7 + ">"], data=[{"a": [1]}])
     [row] = metrics.flush().samples
-    assert row["chat"] == 'user: [image]\nHi\nassistant: [thinks] Hm\n[calls add({"a": 1})]\ntool (add): 2'
+    assert row["chat"] == 'user: [image 2x3]\nHi\nassistant: [thinks] Hm\n[calls add({"a": 1})]\ntool (add): 2'
     assert (row["image"], row["data"]) == ("[image 2x3]", '{"a": [1]}')
     assert len(row["long"]) < 8_100 and row["long"][0] + row["long"][-1] == "<>" and "characters cut" in row["long"]
 
 
 def viewed(tokenizer, text, redact=None):
-    ids = torch.tensor([tokenizer(text)["input_ids"]])
-    scores = {"logprob": -torch.ones(ids.shape), "reference": -torch.ones(ids.shape) * 3}
-    cells = {"completion": TokenColumn(ids, scores=scores).read([0])[0]}
-    return Renderer(tokenizer, Notices(), redact).table([((0, 1, 0, 0.0, 0.0), 0, cells)])
+    ids = np.array(tokenizer(text)["input_ids"])
+    cell = Tokens(ids, {"logprob": np.full(len(ids), -1.0), "logratio": np.full(len(ids), 2.0)})
+    renderer = Renderer(tokenizer, Notices(), redact)
+    row = samples.Row(samples.Candidate(0, 1, 0, 0.0, 0.0), 0, {"completion": cell})
+    return [row.cells for row in renderer.finished(renderer.redacted([row]))]
 
 
 def test_tokens_that_share_a_character_are_one_piece():
@@ -114,7 +116,7 @@ def test_a_failed_redaction_withholds_the_row_and_does_not_quote_it(redact):
 def test_the_same_examples_in_another_order_are_not_taken_for_one_batch():
     metrics = Recorder()
     for ids, columns in (([0, 1, 2], {"prompt": list("abc")}), ([0, 2, 1], {"note": list("acb")})):
-        with metrics._in(Batch(ids, 3)):
+        with collector_of(metrics).about(Batch(ids, 3)):
             metrics.samples(**columns)
     rows = metrics.flush().samples
     assert len(rows) == 6 and all(len(row) == 1 for row in rows)

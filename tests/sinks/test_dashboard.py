@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from metricsbus.measures import declared
+from metricsbus.observations.online import PolicyUpdate
 from metricsbus.sinks.dashboard import build_workspace, save_workspace
 
 
@@ -22,6 +24,37 @@ def test_a_chart_draws_train_beside_every_eval_set_on_the_trainers_axis(kind, ke
     keys = [*drawn, *sliced, f"eval/{key}/stderr", f"train/stock/{key}", f"train/{key}_std"]
     assert [name for name in keys if re.search(found[key]["metricRegex"], name)] == drawn
     assert [name for name in keys if re.search(found[f"{key}/by_*"]["metricRegex"], name)] == sliced
+
+
+def drawn_by(kind, key):
+    return [title for title, chart in charts(kind).items() if re.search(chart.get("metricRegex", "^$"), key)]
+
+
+def test_a_newly_declared_metric_gets_its_charts_in_its_own_kind_of_run(monkeypatch):
+    metrics = [declared.Metric("policy/len>3+{}", PolicyUpdate, chart="Mine: together")]
+    metrics += [declared.Metric("policy/b", PolicyUpdate, "max", chart="Mine: together")]
+    metrics += [declared.Metric("~feeds_another", PolicyUpdate, chart="Mine")]
+    monkeypatch.setitem(declared.FORMULAS, print, metrics)
+    assert drawn_by("grpo", "train/policy/len>3+x") == drawn_by("grpo", "eval/policy/b") == ["together"]
+    assert drawn_by("grpo", "train/policy/len>3+x/by_source/a") == ["policy/len>3+*/by_*"]
+    assert drawn_by("dpo", "train/policy/b") == []
+    sections = {section.name: section for section in build_workspace("team/project", "grpo").sections}
+    assert [panel.title for panel in sections["Mine"].panels] == ["together"]
+    assert next(iter(sections)) == "Reward" and list(sections)[-1] == "More"
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "title"),
+    [
+        ("dpo", "train/pairs/margin/p50", "pairs/margin/p*"),
+        ("dpo", "train/time/backward", "parts of a step"),
+        ("grpo", "train/rewards/format/mean", "rewards/*/mean"),
+        ("grpo", "train/nonfinite/rewards/format/mean", "nonfinite/*"),
+        ("grpo", "train/grad_norm", "grad_norm"),
+    ],
+)
+def test_a_key_has_one_chart(kind, key, title):
+    assert drawn_by(kind, key) == [title]
 
 
 def test_saving_sends_one_view_to_the_project_and_returns_its_url(monkeypatch):

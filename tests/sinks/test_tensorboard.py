@@ -2,7 +2,7 @@ import pytest
 
 from metricsbus.entry import Entry
 from metricsbus.sinks.choose import from_trainer
-from tests.sinks.scenario import HISTOGRAM, LONG_LINES, STEPS, trainer_for
+from tests.sinks.scenario import HISTOGRAM, LONG_LINES, ODD_KEYS, STEPS, trainer_for
 from tests.support.ranks import run_ranks
 from tests.support.readback import AWKWARD_SHOWN, Markup, chromium, tensorboard
 
@@ -60,7 +60,7 @@ def test_mixed_and_missing_cells(tables):
 def test_histograms_keep_their_bins(board):
     histograms = board.histograms()
     assert histograms["train/margin"] == [(step, HISTOGRAM) for step in range(1, STEPS + 1)]
-    assert histograms["eval/a_margin"] == [(STEPS, HISTOGRAM)]
+    assert histograms["eval/a_margin"] == histograms["train/pictures_len>3 准"] == [(STEPS, HISTOGRAM)]
 
 
 def test_the_layout_puts_train_beside_every_eval_set(board):
@@ -69,7 +69,9 @@ def test_the_layout_puts_train_beside_every_eval_set(board):
         "aux_loss": {"train/aux_loss"},
         "grad_norm": {"train/grad_norm"},
         "learning_rate": {"train/learning_rate"},
-        "reward/by_source": {"train/reward/by_source/x", "train/reward/by_source/y"},
+        "reward/by_source": {"train/reward/by_source/x", "train/reward/by_source/y/z.1"},
+        **{key: {f"train/{key}"} for key in ODD_KEYS[:-1]},
+        "test_pass_rate": {"test/pass_rate"},  # where the Trainer's reporter files it
     }
 
 

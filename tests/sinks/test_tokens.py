@@ -16,6 +16,15 @@ def test_a_page_is_bounded_and_says_how_many_rows_it_holds():
     assert sum(attributes.get("title") == "log-prob -1" for _, attributes in markup.tags) == MAX_TOKENS
 
 
+def test_what_the_model_did_not_write_is_marked_and_not_coloured():
+    view = {"text": ["call", "result", " [cut]"], "logprob": [-5.0, -5.0, None], "environment": [False, True, None]}
+    markup = Markup(page([{"tokens": {"completion": view}}], "train"))
+    spans = [(attributes["class"], attributes["title"]) for _, attributes in markup.tags if "title" in attributes]
+    assert spans == [("logprob0", "log-prob -5"), ("environment", "written by a tool or the environment"), ("", "")]
+    assert "callresult" in markup.text and "written by a tool" in markup.text
+    assert "written by" not in page([{"tokens": {"completion": {"text": ["a"], "logprob": [-1.0]}}}], "train")
+
+
 @pytest.mark.slow
 def test_a_browser_colours_tokens_by_the_chosen_score_with_no_script():
     view = {"text": ["sure", "unsure", "unknown"], "logprob": [-0.01, -9, None], "logratio": [3, 0, None]}

@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from PIL import Image
 
 from metricsbus import Entry, MetricsBus, current
 from metricsbus.sinks.choose import from_trainer
 from metricsbus.sinks.mlflow import KeyNames
+from tests.sinks.scenario import jpeg
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import no_notices
@@ -133,12 +133,6 @@ def test_mlflows_sqlite_store_gets_every_key_as_it_is_logged(tmp_path):
     [found] = run_ranks(1, trained, tmp_path, "sqlite", ["mlflow"])
     assert found["mlflow"]["history"].keys() == series(found["history"]).keys()
     assert len(found["mlflow"]["tables"]["samples/eval/step_00000004.json"]) == 13
-
-
-def jpeg(colour):
-    encoded = io.BytesIO()
-    Image.new("RGB", (8, 8), colour).save(encoded, "JPEG")
-    return encoded.getvalue()
 
 
 def written_late(folder):

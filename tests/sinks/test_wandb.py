@@ -1,4 +1,8 @@
+import hashlib
+import json
+
 import pytest
+from PIL import Image
 
 from metricsbus.entry import Entry
 from metricsbus.sinks.wandb import WandbSink, media_name
@@ -46,7 +50,23 @@ def test_only_a_mixed_column_becomes_text(run):
 
 def test_histograms_follow_the_trainers_names_and_axis(run):
     assert run.histograms["train/margin"] == [(step, HISTOGRAM) for step in range(1, STEPS + 1)]
-    assert run.histograms["eval/b_margin"] == [(STEPS, HISTOGRAM)]
+    assert run.histograms["eval/b_margin"] == run.histograms["train/pictures_len>3 准"] == [(STEPS, HISTOGRAM)]
+
+
+def test_pictures_go_with_their_rows_in_the_tables_artifact(played):
+    """W&B's pages draw a table from its artifact, which an offline run keeps in a staging folder."""
+    staged = [path for path in (played[0] / "staged").rglob("*") if path.is_file()]
+    contents = {path.read_bytes() for path in staged}
+    [table] = [json.loads(data) for data in contents if b'"images_"' in data]
+    assert table["columns"] == ["step", "images", "images_"]
+    by_hash = {hashlib.sha256(path.read_bytes()).hexdigest(): path for path in staged}
+
+    def colour(cell):
+        red, _, blue = Image.open(by_hash[cell["sha256"]]).getpixel((4, 4))
+        return "red" if red > blue else "blue"
+
+    shown = {own: [colour(cell) for cell in cells or ()] for _, own, cells in table["data"]}
+    assert shown == {0: [], 1: ["red", "blue"], 2: ["red"]}
 
 
 def test_an_alert_is_sent_once(run):

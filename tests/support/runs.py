@@ -50,3 +50,8 @@ def no_notices():
 
 def weights(model):
     return {name: tensor.detach().clone().numpy().tobytes() for name, tensor in model.state_dict().items()}
+
+
+def collector_of(recorder):
+    """For tests of one rank's state before any exchange."""
+    return recorder._collectors[-1]

@@ -1,0 +1,43 @@
+"""Notes the calls that a trainer makes to its own methods."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from metricsbus.swapping import Wrapper
+
+
+class Call(NamedTuple):
+    #: The positional arguments, then the values of the keywords.
+    arguments: tuple[Any, ...]
+    result: Any
+
+
+#: By the method's name.
+Calls = dict[str, list[Call]]
+
+
+class Hearing:
+    def __init__(self) -> None:
+        self._calls: Calls | None = None
+
+    def wrappers(self, *names: str) -> dict[str, Wrapper]:
+        return {name: partial(self.hear, name) for name in names}
+
+    @contextmanager
+    def calls(self) -> Iterator[Calls]:
+        """Those made within the block. Outside one, nothing is kept."""
+        heard: Calls = defaultdict(list)
+        outer, self._calls = self._calls, heard
+        try:
+            yield heard
+        finally:
+            self._calls = outer
+
+    def hear(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if self._calls is not None:
+            self._calls[name].append(Call((*args, *kwargs.values()), result))
+        return result

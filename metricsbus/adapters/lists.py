@@ -1,0 +1,64 @@
+"""Reads the lists of per-batch values that TRL's trainers keep. It never changes them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+_RATIOS = ("sampling/importance_sampling_ratio", "sampling/raw_importance_sampling_ratio")
+_LENGTHS = ("completions/{}_length", "completions/{}_terminated_length", "{}_reward", *(f"{x}/{{}}" for x in _RATIOS))
+#: TRL's keys that are not means, although it averages them.
+REDUCTIONS = {key.format(end): end for key in _LENGTHS for end in ("min", "max")} | {
+    "clip_ratio/low_min": "min",
+    "clip_ratio/high_max": "max",
+    "num_tokens": "max",
+    "sampling/sampling_logp_difference/max": "max",
+}
+
+
+class TrainersList(NamedTuple):
+    #: The key without a prefix, and the one that the trainer logs it under.
+    key: str
+    logged: str
+    evaluating: bool
+    values: list[Any]
+
+
+class Lists:
+    def __init__(self, trainer: Any) -> None:
+        self._attributes = vars(trainer)
+        #: For each list, how much of it has been read.
+        self._read: dict[str, tuple[list[Any], int]] = {}
+
+    def exist(self) -> bool:
+        return any(isinstance(self._attributes.get(name), Mapping) for name in ("_metrics", "_stored_metrics"))
+
+    def new_values(self) -> list[tuple[str, list[Any]]]:
+        """What has been added since the last call, whichever mode it was filed under."""
+        found = []
+        for key, logged, _, values in self._all():
+            known, count = self._read.get(logged, (None, 0))
+            start = count if known is values and count <= len(values) else 0
+            if start < len(values):
+                found.append((key, values[start:]))
+            self._read[logged] = (values, len(values))
+        return found
+
+    def copies(self) -> list[TrainersList]:
+        """The lists that hold anything, as they are now."""
+        return [TrainersList(key, logged, mode, list(values)) for key, logged, mode, values in self._all() if values]
+
+    def _all(self) -> Iterator[tuple[str, str, bool, list[Any]]]:
+        for name in ("_metrics", "_stored_metrics"):
+            if isinstance(modes := self._attributes.get(name), Mapping):
+                for key, values in _lists_in(modes.get("train")):
+                    yield key, key, False, values
+                for key, values in _lists_in(modes.get("eval")):
+                    # ORPO and CPO store the prefix with the key.
+                    logged = f"eval_{key}" if name == "_metrics" else key
+                    yield logged.removeprefix("eval_"), logged, True, values
+        for key, values in _lists_in(self._attributes.get("stats")):  # Online DPO
+            yield key, key, False, values
+
+
+def _lists_in(named: Any) -> list[tuple[str, list[Any]]]:
+    items = list(named.items()) if isinstance(named, Mapping) else ()
+    return [(key, values) for key, values in items if type(values) is list and type(key) is str]

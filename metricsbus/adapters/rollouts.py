@@ -1,0 +1,172 @@
+"""Follows a trainer of GRPO's shape from each rollout to the updates that use it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from metricsbus import keys
+from metricsbus.adapters.generic import Generic, inputs_of
+from metricsbus.adapters.hearing import Call, Calls, Hearing
+from metricsbus.devices import HostCopy
+from metricsbus.layout import SequenceLayout
+from metricsbus.measures.grpo_loss import Objective, Terms, policy_update
+from metricsbus.observations.batch import Batch, count_rows
+from metricsbus.observations.online import HiddenUpdate, PolicyUpdate, Rollouts
+from metricsbus.observations.tokens import Scored
+from metricsbus.swapping import Wrapper
+
+#: Rides through the trainer's shuffle of a rollout, to say which of its rows each microbatch has.
+_PLACES = "metricsbus_places"
+LOGPROBS = "_get_per_token_logps_and_entropies"
+
+
+class RollingOut(Generic):
+    knows_the_keys = nan_is_none = True
+    needs: ClassVar[tuple[str, ...]] = (
+        *("_metrics", "_generate_and_score_completions", "_generate", "_calculate_rewards"),
+        *("reward_weights", "reward_func_names", "num_generations"),
+    )
+
+    def wrappers(self) -> Mapping[str, Wrapper]:
+        self._hearing = Hearing()
+        #: The examples of the rollout that training is using.
+        self._in_use: Batch | None = None
+        own: dict[str, Wrapper] = {
+            "compute_loss": self._compute_loss,
+            "_generate_and_score_completions": self._roll_out,
+            "_log_completion_extra": self._log_extra,
+        }
+        return own | self._hearing.wrappers("_generate", "_calculate_rewards", LOGPROBS)
+
+    def _roll_out(self, roll_out: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._hearing.calls() as calls:
+            output = roll_out(*args, **kwargs)
+        if not self.collector.in_microbatch:  # a callback's own rollout
+            return output
+        self._observe(Rollouts, self._rollouts, calls, output)
+        self._observe_more(calls, output)
+        if Rollouts not in self.failures and not self.collector.evaluating:
+            self._in_use = self.collector.batch
+            output[_PLACES] = torch.arange(len(output["advantages"]))
+        return output
+
+    def _log_extra(self, log_extra: Callable[..., Any], column: str, values: Any) -> None:
+        """What a reward function gives the trainer's table, it gives ours. The values may be an iterator."""
+        self._hearing.hear("log_extra", log_extra, column, list(values))
+
+    def _rollouts(self, calls: Calls, output: dict[str, Any]) -> Rollouts:
+        trainer, collector = self.trainer, self.collector
+        [(_, generated)] = calls["_generate"]
+        [((_, prompts, completions, completion_ids), rewards)] = calls["_calculate_rewards"]
+        size, names = len(completion_ids), keys.distinct(trainer.reward_func_names)
+        if collector.batch is None or collector.batch.size != size:
+            raise ValueError(f"its {size} completions are not one for each row of the batch")
+        self.unlogged |= {
+            f"rewards/{n}/{x}" for n in set(names) - set(trainer.reward_func_names) for x in ("mean", "std")
+        }
+        start = collector.setup.ranks.index * size
+        group_size = trainer.num_generations_eval if collector.evaluating else trainer.num_generations
+        # Copies, since a subclass may go on to change its rollout, or a callback the weights.
+        rewards, weights = rewards.clone(), trainer.reward_weights.clone()
+        ends = self._end_tokens()
+        return Rollouts(
+            prompts=prompts,
+            completions=completions,
+            completion_ids=completion_ids,
+            truncated=[not len(ids) or ids[-1] not in ends for ids in completion_ids],
+            prompt_ids=generated[0],
+            written=self._written(generated),
+            tools=self._tools(),
+            extras=_extras(calls["log_extra"], size),
+            rewards=dict(zip(names, rewards.unbind(1), strict=True)),
+            weights=weights,
+            advantages=output["advantages"].clone(),
+            group_size=group_size,
+            start=start,
+            masked=~output["completion_mask"].any(1) if getattr(trainer, "mask_truncated_completions", 0) else None,
+            advantages_follow_totals=self._advantages_follow_totals(),
+            flat=self._flat_groups(calls, output, rewards[start : start + size], group_size),
+        )
+
+    def _end_tokens(self) -> set[int]:
+        trainer, tokenizer = self.trainer, self.tokenizer
+        return {*(getattr(trainer, "eos_token_ids", None) or [tokenizer.eos_token_id]), tokenizer.pad_token_id}
+
+    def _tools(self) -> set[str] | None:
+        """None with a ``rollout_func``, which may have tools of its own."""
+        tools = getattr(self.trainer, "tools", None) or ()
+        if not tools and getattr(self.trainer, "rollout_func", None) is not None:
+            return None
+        return {tool.__name__ for tool in tools}
+
+    def _compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs, collector = inputs_of(args, kwargs), self.collector
+        with collector.about(self._examples_in(inputs)):
+            if isinstance(inputs, dict) and _PLACES in inputs:
+                inputs = {name: value for name, value in inputs.items() if name != _PLACES}
+                args, kwargs = (
+                    ((args[0], inputs, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"inputs": inputs})
+                )
+            with self._hearing.calls() as calls:
+                result = compute(*args, **kwargs)
+            if collector.in_microbatch:
+                self._observe(PolicyUpdate, self._update, inputs, calls[LOGPROBS])
+                if PolicyUpdate in self.failures:
+                    self._observe(HiddenUpdate, lambda: HiddenUpdate(size=count_rows(inputs["advantages"]) or 0))
+        return result
+
+    def _examples_in(self, inputs: Any) -> Batch | None:
+        places, whole = inputs.get(_PLACES) if isinstance(inputs, Mapping) else None, self._in_use
+        if places is None or whole is None or whole.real < whole.size:
+            return super()._examples_in(inputs)
+        return whole.subset(HostCopy(places).read().tolist())
+
+    def _update(self, inputs: dict[str, Any], passes: list[Call]) -> PolicyUpdate:
+        if not passes or passes[0].result[0] is None:
+            raise ValueError("it does not work out per-token log-probs where we can see them")
+        logprobs, entropy = passes[0].result[:2]
+        logprobs, entropy = self._detached(logprobs), None if entropy is None else self._detached(entropy)
+        attended = inputs["completion_mask"] != 0
+        mask = attended if inputs.get("tool_mask") is None else attended & (inputs["tool_mask"] != 0)
+        layout, reference = SequenceLayout(attended, len(attended)), inputs.get("ref_per_token_logps")
+        tokens = Scored(layout, inputs["completion_ids"], mask, logprobs, entropy, ref_logprobs=reference)
+        objective = self._objective(inputs)
+        is_whole_loss = self.collector.evaluating and not self.trainer.aux_loss_enabled and self._loss_is_known(inputs)
+        return policy_update(
+            objective, tokens, self._terms(objective, tokens, inputs), is_whole_loss, inputs["prompt_mask"]
+        )
+
+    def _written(self, generated: Any) -> Any:
+        """For each token, whether the model wrote it; None if it wrote all."""
+        return None
+
+    def _flat_groups(self, calls: Calls, output: dict[str, Any], rewards: Tensor, group_size: int) -> Tensor | None:
+        return None
+
+    def _observe_more(self, calls: Calls, output: dict[str, Any]) -> None:
+        """What else the trainer measures with a rollout."""
+
+    def _advantages_follow_totals(self) -> bool:
+        """Whether a group's advantages depend on its own total rewards alone."""
+        raise NotImplementedError
+
+    def _objective(self, inputs: dict[str, Any]) -> Objective:
+        raise NotImplementedError
+
+    def _terms(self, objective: Objective, tokens: Scored, inputs: dict[str, Any]) -> Terms:
+        raise NotImplementedError
+
+    def _loss_is_known(self, inputs: dict[str, Any]) -> bool:
+        """Whether the terms make up the trainer's loss, however the examples are split."""
+        raise NotImplementedError
+
+
+def _extras(calls: list[Call], size: int) -> dict[str, list[Any]]:
+    """The columns that have a value for each completion. One may be given in several parts."""
+    columns: dict[str, list[Any]] = defaultdict(list)
+    for (column, values), _ in calls:
+        columns[str(column)] += values
+    return {column: values for column, values in columns.items() if len(values) == size}

@@ -1,0 +1,104 @@
+"""Hands each finished row to the store. Its cells are read, decoded and redacted on the store's own thread."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from metricsbus.entry import Example
+from metricsbus.notices import Notices
+from metricsbus.recording.exchange import Ranks
+from metricsbus.recording.open_rows import Done
+from metricsbus.recording.render import Renderer, is_number
+from metricsbus.store.attempt import Attempt
+from metricsbus.store.writer import ExampleWriter
+
+#: The built-in columns that hold text, and those whose short labels are kept even when text is not.
+_TEXTS, _LABELS = ("prompt", "completion", "chosen", "rejected"), ("finish_reason", "slice")
+
+
+def evaluation_label(attempt: Attempt, number: int | None) -> str | None:
+    return None if number is None else f"{attempt.id}-{number}"
+
+
+class Examples:
+    def __init__(self, ranks: Ranks, renderer: Renderer, notices: Notices, budget_gb: float) -> None:
+        self._ranks, self._renderer, self._notices, self._budget_bytes = ranks, renderer, notices, int(budget_gb * 1e9)
+        #: ``text``, ``numbers`` or None.
+        self.keep: str | None = None
+        self._open: tuple[Attempt, ExampleWriter] | None = None
+        #: Rows from before the ranks have met.
+        self._early: list[tuple[Sequence[Done], str, int | None]] = []
+
+    def open(self, attempt: Attempt | None) -> None:
+        """With no attempt, this rank keeps nothing."""
+        early, self._early = self._early, []
+        if attempt is None:
+            self.keep = None
+        elif self.keep is not None:
+            shard, shards = self._ranks.shard, self._ranks.shards
+            self._open = (
+                attempt,
+                ExampleWriter(attempt, shard, shards, budget_bytes=self._budget_bytes, notices=self._notices),
+            )
+            for arguments in early:
+                self.add(*arguments)
+
+    def add(self, finished: Sequence[Done], split: str, evaluation: int | None) -> None:
+        if not finished or self.keep is None:
+            return
+        if self._open is None:
+            self._early.append((finished, split, evaluation))
+            return
+        attempt, writer = self._open
+        for done in finished:
+            make = partial(
+                _examples, self._renderer, done, split, evaluation_label(attempt, evaluation), self.keep == "text"
+            )
+            writer.add(make, len(done.places), done.rows.nbytes * len(done.places) // max(done.rows.real, 1))
+
+    def checkpoint(self, step: int) -> None:
+        if self._open is not None:
+            self._open[1].checkpoint(step)
+
+    def close(self) -> None:
+        opened, self._open, self._early = self._open, None, []
+        if opened is not None:
+            opened[1].close()
+
+
+def _examples(
+    renderer: Renderer, done: Done, split: str, evaluation: str | None, wants_text: bool, has_room: bool
+) -> list[Example]:
+    rows, with_text = done.rows, wants_text and has_room
+    columns = rows.columns(stored=True)
+    identity = {name: columns.pop(name)[0] for name in ("prompt_id", "dataset_row") if name in columns}
+    labels = {name for name in _LABELS if name in rows.built_in or name in rows.stored}
+    from_dataset = frozenset(name for name, (_, is_given) in columns.items() if is_given)
+    if not with_text:
+        columns = {name: column for name, column in columns.items() if not (name in _TEXTS and name in rows.built_in)}
+    redact = renderer.redactor() if with_text else str
+    examples = []
+    for place in done.places:
+        raw = {name: column[place] for name, (column, _) in columns.items()}
+        cells: dict[str, Any] = {}
+        if with_text:
+            try:
+                cells = {
+                    name: value if name in labels else renderer.cell(value, redact, name in rows.generated)
+                    for name, value in raw.items()
+                }
+            except Exception as error:
+                with suppress(Warning):  # warnings may be errors, and the numbers can still be kept
+                    renderer.withhold(error)
+        if not cells:
+            cells = {
+                name: x if name in labels else renderer.cell(x, str)
+                for name, x in raw.items()
+                if name in labels or is_number(x)
+            }
+        named = {name: column[place] for name, column in identity.items()}
+        examples.append(
+            Example(step=done.step, split=split, evaluation=evaluation, cells=cells, from_dataset=from_dataset, **named)
+        )
+    return examples

@@ -1,0 +1,168 @@
+"""Takes in what happens on one rank, in training or in one evaluation: observations, and the user's own values."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from metricsbus.measures import rows as table
+from metricsbus.measures.declared import DIAGNOSTICS, measure
+from metricsbus.measures.work import LOSS, TOKEN_LOSS
+from metricsbus.notices import Notices
+from metricsbus.observations.base import Observation
+from metricsbus.observations.batch import RANK_BIT, Batch
+from metricsbus.observations.correct import Correct, CorrectError, cannot_judge
+from metricsbus.observations.online import Completions, GroupRewards, HiddenUpdate, PolicyUpdate, QueuedRollouts
+from metricsbus.recording.cells import Listed, dataset_column
+from metricsbus.recording.clock import Clock
+from metricsbus.recording.exchange import Ranks
+from metricsbus.recording.open_rows import OpenRows
+from metricsbus.recording.rows import Rows
+from metricsbus.recording.window import Stat, Window
+
+
+@dataclass
+class Setup:
+    """What the collectors of one run share."""
+
+    ranks: Ranks
+    notices: Notices
+    slice_by: str | None = None
+    max_samples: int = 0
+    #: Dataset columns that every row shows.
+    columns: Sequence[str] = ()
+    diagnostics: frozenset[str] = frozenset(DIAGNOSTICS)
+    correct: Correct = None
+    #: Whether every row is wanted, for the store.
+    stores: bool = False
+    #: Whether each batch goes through ``has_column`` before anything is sliced.
+    checks_columns: bool = False
+    #: The user's columns that some data has had. One that none has had is a mistake; after that it is only odd data.
+    found_columns: set[str] = field(default_factory=set)
+    #: The weight of each reward function, once a rollout has been judged.
+    reward_weights: dict[str, Any] | None = None
+
+    def has_column(self, batch: Batch, name: str) -> bool:
+        if batch.columns.has(name):
+            self.found_columns.add(name)
+            return True
+        if name not in self.found_columns:
+            raise batch.columns.unknown(name)
+        self.say_column_is_missing(name, "some of the data")
+        return False
+
+    def say_column_is_missing(self, name: str, where: str) -> None:
+        self.notices.warn(f"column/{name}", f"{where} has no column {name!r}, so it gets no slices or cells from it.")
+
+
+class Collector:
+    def __init__(self, setup: Setup, evaluating: bool = False, clock: Clock | None = None) -> None:
+        self.setup, self.evaluating, self.clock = setup, evaluating, clock or Clock(None)
+        self.window = self._new_window()
+        self.rows = OpenRows(setup.max_samples, "tokens" in setup.diagnostics, setup.stores)
+        #: The examples that the trainer is working on, and the step that they belong to.
+        self.batch: Batch | None = None
+        self.step = 0
+        #: False between the trainer's microbatches, where a callback may run the trainer's methods for itself.
+        self.in_microbatch = False
+        #: While this is a list, each observation is added to it, for the self-check.
+        self.heard: list[Observation] | None = None
+        #: In an evaluation: the parts of the running microbatch's loss.
+        self.losses: list[Stat] = []
+        self.wants_rows = bool(setup.max_samples or setup.stores)
+        self._unbatched = 0
+
+    def _new_window(self) -> Window:
+        return Window(self.setup.slice_by, column_may_lack=self.setup.checks_columns)
+
+    def end_window(self) -> Window:
+        window, self.window = self.window, self._new_window()
+        return window
+
+    @contextmanager
+    def about(self, batch: Batch | None) -> Iterator[None]:
+        """What is recorded meanwhile describes these examples."""
+        outer, self.batch = self.batch, batch
+        try:
+            yield
+        finally:
+            self.batch = outer
+
+    @contextmanager
+    def without_rows(self) -> Iterator[None]:
+        outer, self.wants_rows = self.wants_rows, False
+        try:
+            yield
+        finally:
+            self.wants_rows = outer
+
+    def examples(self, size: int) -> Batch:
+        """The batch in hand as ``size`` examples: itself, each example as a group, or else examples of their own."""
+        batch = self.batch
+        if batch is not None and batch.size and size % batch.size == 0:
+            return batch.repeated(size // batch.size)
+        if batch is not None and batch.real < batch.size:
+            self.setup.notices.warn(
+                "filler", f"cannot tell which of {size} values are filler in a batch of {batch.size}."
+            )
+        return self.unbatched(size)
+
+    def unbatched(self, size: int) -> Batch:
+        """Examples that no batch accounts for. They are numbered by rank."""
+        self._unbatched += size
+        return Batch.of(size, (self.setup.ranks.index + 1 << RANK_BIT) + self._unbatched - size)
+
+    @torch.inference_mode()
+    def observe(self, seen: Observation) -> None:
+        """Measure it, and keep its rows. Its tensors have no graph, and nobody changes them afterwards."""
+        seen = self._with_examples(seen)
+        # All of it is worked out before any of it is kept, so that an error leaves nothing half done.
+        stats = list(measure(seen, self.setup.diagnostics, self.evaluating))
+        rows = table.rows(seen) if self.wants_rows else None
+        for stat in stats:
+            self.window.add(stat)
+        if self.evaluating:
+            self.losses += [stat for stat in stats if stat.name in (LOSS, TOKEN_LOSS)]
+        if self.heard is not None:
+            self.heard.append(seen)
+        if rows is not None:
+            if self.evaluating and isinstance(seen, Completions):
+                rows.draws = table.draws_by_prompt(seen)
+            self.add_rows(rows, seen.examples)
+        elif self.wants_rows and isinstance(seen, PolicyUpdate | HiddenUpdate):
+            tokens = table.on_host(seen.tokens, kl=seen.kl) if isinstance(seen, PolicyUpdate) else None
+            self.rows.use(seen.examples.ids, tokens, self.step)
+
+    def add_rows(self, rows: Rows, batch: Batch) -> None:
+        if not batch.real:
+            return
+        setup, from_a_dataset = self.setup, not batch.columns.is_empty()
+        for name in setup.columns if from_a_dataset else ():
+            if setup.has_column(batch, name) and (column := dataset_column(batch, name)) is not None:
+                rows.dataset[name] = column
+        if setup.stores and (indices := batch.columns.indices) is not None:
+            rows.stored["dataset_row"] = Listed([indices[row] for row in batch.rows])
+        if setup.stores and setup.slice_by is not None and batch.columns.has(setup.slice_by):
+            rows.stored["slice"] = Listed(batch.labels(setup.slice_by))
+        self.rows.add(rows, self.step)
+
+    def _with_examples(self, seen: Observation) -> Observation:
+        batch = seen.batch or (self.unbatched if isinstance(seen, QueuedRollouts) else self.examples)(len(seen))
+        if (tokens := getattr(seen, "tokens", None)) is not None:
+            batch = batch.laid_out(tokens.layout)
+        if not isinstance(seen, GroupRewards):
+            return replace(seen, batch=batch)
+        judged = replace(seen, batch=batch, correct=self.setup.correct)
+        try:
+            judged.verdicts  # noqa: B018  This runs the user's function.
+        except CorrectError as error:
+            if self.setup.reward_weights is None:
+                raise
+            self.setup.notices.warn("correct", f"{error}. Such completions count as neither right nor wrong.")
+            return replace(judged, correct=cannot_judge)
+        if self.setup.reward_weights is None:
+            weights = [1.0] * len(seen.rewards) if seen.weights is None else seen.weights
+            self.setup.reward_weights = dict(zip(seen.rewards, weights, strict=True))
+        return judged

@@ -1,0 +1,1 @@
+"""Frozen values that say what happened in a microbatch. Their tensors have no graph, and nobody changes them."""

@@ -1,0 +1,97 @@
+"""Splits a rank's time among named spans. On a GPU it uses device events, which are read later, so nothing waits."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from metricsbus.observations.timing import Timing
+
+#: Marks that the device has passed are added up once this many are held.
+_MAX_MARKS = 512
+
+
+class _HostEvent:
+    """The host's clock, with the methods of a device event."""
+
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return (later.seconds - self.seconds) * 1e3
+
+
+class Clock:
+    def __init__(self, device: torch.device | None) -> None:
+        """With no device, it does nothing."""
+        self._device, self._thread = device, threading.get_ident()
+        self._open: tuple[str, ...] = ()
+        #: Each is an event, and the spans that were open from then on.
+        self._marks: deque[tuple[Any, tuple[str, ...]]] = deque()
+        self._seconds: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        self._beside: defaultdict[str, float] = defaultdict(float)
+        self._mark()
+
+    def start(self, span: str) -> None:
+        if span not in self._open[-1:]:
+            self._open += (span,)
+            self._mark()
+
+    def stop(self, span: str) -> None:
+        if span in self._open[-1:]:
+            self._open = self._open[:-1]
+            self._mark()
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        """On another thread, as for an async reward function, the time is counted beside the training thread's."""
+        if threading.get_ident() != self._thread:
+            started = time.perf_counter()
+            try:
+                yield
+            finally:
+                self._beside[name] += time.perf_counter() - started
+            return
+        outer, self._open = self._open, (*self._open, name)
+        self._mark()
+        try:
+            yield
+        finally:
+            self._open = outer
+            self._mark()
+
+    def read(self, steps: int, tokens: float) -> Timing:
+        """The time since the last read. This waits for the device, so call it only at a log."""
+        self._mark()
+        if self._marks and not self._marks[-1][0].query():
+            self._marks[-1][0].synchronize()
+        self._add_up()
+        timing = Timing(dict(self._seconds), dict(self._beside), steps, tokens)
+        self._seconds.clear()
+        self._beside.clear()
+        return timing
+
+    def _mark(self) -> None:
+        if self._device is None:
+            return
+        if self._device.type in ("cuda", "xpu"):
+            backend = torch.get_device_module(self._device)
+            event = backend.Event(enable_timing=True)
+            event.record(backend.current_stream(self._device))
+        else:
+            event = _HostEvent()
+        self._marks.append((event, self._open))
+        if len(self._marks) > _MAX_MARKS:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        while len(self._marks) > 1 and self._marks[1][0].query():
+            event, spans = self._marks.popleft()
+            self._seconds[spans] += event.elapsed_time(self._marks[0][0]) / 1e3
