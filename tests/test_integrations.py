@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
+from metricsbus import load_run
 from tests.support import tiny
 from tests.support.ranks import free_port
 from tests.support.runs import lines
@@ -48,6 +49,18 @@ def test_a_trainer_recipe(recipe, arguments, key, count, tmp_path):
     [evaluation] = lines(tmp_path / "out", split="eval")
     assert evaluation["counts"][key] == len(lines(tmp_path / "out", "samples", "eval")) == count
     assert evaluation["exactness"]["eval_loss"] == "exact"
+
+
+@pytest.mark.slow
+def test_the_adapter_recipe(tmp_path):
+    tiny.model(vocab_size=258).save_pretrained(tmp_path / "model")
+    tiny.tokenizer(None).save_pretrained(tmp_path / "model")
+    torchrun(tmp_path, "own_adapter.py", "model", "out")
+    [evaluation] = lines(tmp_path / "out", split="eval")
+    assert (evaluation["counts"]["eval_loss"], evaluation["exactness"]["eval_loss"]) == (15, "exact")
+    examples = load_run(tmp_path / "out", "examples", splits="eval")
+    assert sorted(examples.prompt) == [f"{a} + {b} =" for a in range(6, 9) for b in range(5)]
+    assert examples.margin.mean() == pytest.approx(evaluation["metrics"]["eval_rewards/margins"])
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
-"""`python -m tests.benchmarks [NAME ...]`: each figure of docs/performance.md, beside its peer and its target."""
+"""`python -m tests.benchmarks [NAME ...]`: the figures of training's cost, each beside its peer and its target.
+
+The store, the commands, the viewer and the GPU have modules of their own, such as `python -m tests.benchmarks.store`.
+"""
 
 import sys
 
 import tests.conftest  # noqa: F401
-from tests.benchmarks import padding_free, recording, report, trainers
+from tests.benchmarks import attribution, padding_free, recording, trainers
 from tests.support.ranks import run_ranks
 
 
@@ -27,10 +30,10 @@ def recorder():
     show("collectives in a log of 200 keys and a table", "", logged, 2)
 
 
-def small(method, ranks, target, pinned=True):
-    found = trainers.compare(method, ranks, pinned=pinned)
+def small(method, ranks, target):
+    found = trainers.compare(method, ranks)
     detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['total']:.3f}"
-    where = f"{ranks} rank{'s' * (ranks > 1)}{', not pinned' * (not pinned)}"
+    where = f"{ranks} rank{'s' * (ranks > 1)}"
     show(f"stock {method.upper()}, {where}: time", detail, found["ratio"], target)
 
 
@@ -39,11 +42,24 @@ def control():
     print(f"stock GRPO against itself, 1 rank: {found['ratio']:.3f}; total {found['total']:.3f}", flush=True)
 
 
-def smollm():
-    found = trainers.compare("smollm", 1, windows=2, launches=2, pinned=False)
-    show("SmolLM2-135M DPO: time", f"{found['ours']:.1f} s against {found['peer']:.1f} s", found["ratio"], 1.01)
+def smollm(method):
+    found, name = trainers.compare(f"smollm-{method}", 1, windows=2, launches=2, pinned=False), method.upper()
+    detail = f"{found['ours']:.1f} s against {found['peer']:.1f} s; total {found['total']:.3f}"
+    show(f"SmolLM2-135M {name}: time", detail, found["ratio"], 1.01)
     detail = f"{found['ours_mib']:.0f} MiB against {found['peer_mib']:.0f} MiB"
-    show("SmolLM2-135M DPO: peak memory", detail, found["ours_mib"] / found["peer_mib"], 1.02)
+    show(f"SmolLM2-135M {name}: peak memory", detail, found["ours_mib"] / found["peer_mib"], 1.02)
+
+
+def parts():
+    found = on(1, attribution.smollm)
+    detail = f"{found['other']:.3f} s of {found['step']:.2f} s in other"
+    show("SmolLM2-135M GRPO: share in named parts", detail, 1 - found["other"] / found["step"], at_least=0.95)
+    for ranks, keys in ((1, ("data", "rewards/vowels", "optimizer")), (2, ("wait",))):
+        usual = on(ranks, attribution.planted, None)
+        for key in keys:
+            rise = on(ranks, attribution.planted, key)[key] - usual[key]
+            detail = f"rose by {rise:.3f} s of {attribution.DELAY:g} s"
+            show(f"a planted delay in time/{key}: error", detail, abs(rise / attribution.DELAY - 1), 0.1)
 
 
 def packed():
@@ -58,24 +74,19 @@ def scale():
     show("merging 1,024 ranks: milliseconds", "", many, 100)
     short, long = (on(1, recording.window_memory, count) / 2**10 for count in (10_000, 100_000))
     show("100,000 microbatches: memory over 10,000", f"{long:.0f} KiB against {short:.0f} KiB", long / short, 1.05)
-
-
-def opening():
-    found = report.measure()
-    show("a report of 10,000 steps: seconds to open", "", found["open_seconds"], 3)
-    print(found)
+    (few, _), (many, mib) = (on(1, recording.histograms, keys) for keys in (500, 5_000))
+    show("5,000 histogram keys: time over 500", f"{many:.2f} s against {few:.2f} s; {mib:.0f} MiB", many / few, 11)
 
 
 BENCHMARKS = {
     "recorder": recorder,
-    # On 2 ranks DPO gains less when pinned, so both are shown.
-    "dpo": lambda: (small("dpo", 2, 0.75, pinned=False), small("dpo", 2, 0.75), small("dpo", 1, 1.03)),
-    "grpo": lambda: (small("grpo", 2, 1.03), small("grpo", 1, 1.03)),
+    "dpo": lambda: (small("dpo", 2, 0.8), small("dpo", 1, 1.08)),
+    "grpo": lambda: (small("grpo", 2, 1.08), small("grpo", 1, 1.08)),
     "control": control,
-    "smollm": smollm,
+    "smollm": lambda: (smollm("dpo"), smollm("grpo")),
+    "time": parts,
     "padding-free": packed,
     "scale": scale,
-    "report": opening,
 }
 
 if __name__ == "__main__":

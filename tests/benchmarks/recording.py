@@ -1,6 +1,7 @@
 """The recorder alone."""
 
 import gc
+import resource
 import tracemalloc
 
 import torch
@@ -14,6 +15,7 @@ from metricsbus.recording.logs import summarise
 from metricsbus.recording.statistics import Table
 from tests.benchmarks.timing import alternate, seconds
 from tests.support.counting import counting
+from tests.support.runs import collector_of
 
 KEYS = [f"metric_{number}" for number in range(16)]
 
@@ -72,7 +74,7 @@ def merging():
         metrics = Recorder()
         for number, values in enumerate(torch.rand(200, 4)):
             metrics.mean(f"metric_{number}", values)
-        bodies.append(exchange.pack(exchange.Parcel([metrics._window.table()])))
+        bodies.append(exchange.pack(exchange.Parcel([collector_of(metrics).window.table()])))
 
     def merge(ranks):
         return summarise(Table.merge(parcel.tables[0] for parcel in exchange.unpack(bodies[:ranks])), Notices())
@@ -97,3 +99,19 @@ def window_memory(microbatches):
     peak += tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
+
+
+def histograms(keys):
+    """Seconds for a window of 32 microbatches with this many histogram keys, and the MiB that it adds."""
+    metrics, x = Recorder(), torch.randn(8)
+
+    def window(keys):
+        for _ in metrics.track([x] * 32):
+            for number in range(keys):
+                metrics.histogram(f"spread_{number}", x)
+        metrics.flush()
+
+    window(1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    spent = min(seconds(lambda: window(keys)) for _ in range(3))
+    return spent, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**10

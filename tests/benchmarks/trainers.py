@@ -61,11 +61,16 @@ def vowels(completions, **_):
 def build(name, steps):
     """The small model has two layers of width 64 and 258 tokens."""
     options = {"max_steps": steps, "logging_steps": LOG_EVERY}
-    if name == "smollm":
+    if name.startswith("smollm"):
         torch.set_num_threads(2)
-        options |= {"per_device_train_batch_size": 2, "report_to": ["wandb", "tensorboard"]}
-        args = tiny.arguments(trl.DPOConfig, "out", **options)
+        options["report_to"] = ["wandb", "tensorboard"]
+    if name == "smollm-dpo":
+        args = tiny.arguments(trl.DPOConfig, "out", per_device_train_batch_size=2, **options)
         return trl.DPOTrainer(SMOLLM, args=args, train_dataset=pairs(2 * steps, 96))
+    if name == "smollm-grpo":
+        options |= {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 16}
+        args = tiny.arguments(trl.GRPOConfig, "out", **options)
+        return trl.GRPOTrainer(SMOLLM, vowels, args=args, train_dataset=pairs(steps, 96).select_columns("prompt"))
     sizes = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     parts = {"train_dataset": pairs(1536, 32), "processing_class": tiny.tokenizer(None)}
     options["gradient_accumulation_steps"] = 4
@@ -92,7 +97,7 @@ def side(name, windows, watched, turns, pinned):
             pin(trainer.args.process_index)
         set_seed(trainer.args.process_index)
         trainer.train()
-        if name == "smollm":
+        if name.startswith("smollm"):
             import wandb
 
             wandb.finish()
