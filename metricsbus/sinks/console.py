@@ -24,7 +24,7 @@ RANKED_BY = ("reward", "margin", "loss")
 #: The text columns, and the most lines that each may take.
 TEXT_LINES = {"prompt": 2, "completion": 3, "chosen": 2, "rejected": 2}
 VALUE_LINES = 2
-_LABEL_WIDTH = 14
+_INDENT = 16
 _NARROWEST = 60
 
 
@@ -32,34 +32,38 @@ class ConsoleSink(BesideReporter):
     """It takes turns with the Trainer's own printing, so that a log's samples follow that log's line."""
 
     def __init__(self) -> None:
-        self._cells = require("rich.cells", "The console output")
+        require("rich", "The console output")
 
     def write(self, entry: Entry) -> None:
         if entry.samples:
-            tqdm.write("\n".join(self._lines(entry)), file=sys.stdout)
+            tqdm.write("\n".join(_lines(entry)), file=sys.stdout)
 
     def close(self) -> None:
         sys.stdout.flush()
 
-    def _lines(self, entry: Entry) -> Iterator[str]:
-        width = max(shutil.get_terminal_size().columns, _NARROWEST)
-        yield _one_line(_headline(entry))
-        for title, row in _picked(entry.samples):
-            yield f"  {title}"
-            cells = {name: (row[name], lines) for name, lines in TEXT_LINES.items() if row.get(name) is not None}
-            others = [name for name in columns([row]) if name not in TEXT_LINES and row[name] is not None]
-            if others:
-                cells["values"] = (", ".join(f"{name}: {_short(row[name])}" for name in others), VALUE_LINES)
-            for name, (cell, most) in cells.items():
-                for number, line in enumerate(self._fitted(_one_line(cell), width - _LABEL_WIDTH - 2, most)):
-                    yield f"  {'' if number else '  ' + name:{_LABEL_WIDTH}}{line}"
 
-    def _fitted(self, text: str, width: int, most: int) -> list[str]:
-        """At most this many lines, with the middle cut out. A character may be two columns wide."""
-        limit = min(len(text), width * most)
-        while len(lines := self._cells.chop_cells(cut(text, limit), width)) > most:
-            limit -= max(1, limit // 32)
-        return list(lines)
+def _lines(entry: Entry) -> Iterator[str]:
+    width = max(shutil.get_terminal_size().columns, _NARROWEST)
+    yield _one_line(_headline(entry))
+    for title, row in _picked(entry.samples):
+        yield f"  {title}"
+        cells = {name: (row[name], lines) for name, lines in TEXT_LINES.items() if row.get(name) is not None}
+        if others := [name for name in columns([row]) if name not in TEXT_LINES and row[name] is not None]:
+            cells["values"] = (", ".join(f"{name}: {_short(row[name])}" for name in others), VALUE_LINES)
+        for name, (cell, most) in cells.items():
+            for number, line in enumerate(_fitted(_one_line(cell), width - _INDENT, most)):
+                yield ("" if number else f"    {name}").ljust(_INDENT) + line
+
+
+def _fitted(text: str, width: int, most: int) -> list[str]:
+    """At most this many lines, with the middle cut out. Rich knows which characters are two columns wide."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console, limit = Console(width=width), min(len(text), width * most)
+    while len(lines := Text(cut(text, limit)).wrap(console, width)) > most:
+        limit -= max(1, limit // 16)
+    return [line.plain.rstrip() for line in lines]
 
 
 def _headline(entry: Entry) -> str:

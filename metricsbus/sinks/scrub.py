@@ -26,8 +26,8 @@ _IN_TRACKIO = re.compile(r"(media|inbox)/.*|[^/]+\.(db|db-wal|db-shm|db-journal|
 _STATE = "metricsbus_state.json"
 #: How a report says what it is, now and in the first release.
 _REPORT_MARKS = (b"<!-- metricsbus report -->", b"<title>metricsbus report</title>")
-#: An event that has all of these is one of our tables.
-_TABLE_MARKS = (b"samples/", b"<table><thead><tr>")
+#: Our tables' tag, after its field's number and length, or their markup. Either will do, as one may be damaged.
+_TABLE = re.compile(rb"\n.{1,2}samples/.{1,4096}?/text_summary|</th></tr></thead><tbody><tr><td><pre>", re.DOTALL)
 #: Starts each record of an event file: the length of the event, and that length's checksum.
 _HEADER = struct.Struct("<QI")
 _EVENT_CHECKSUM_BYTES = 4
@@ -87,7 +87,7 @@ def _copy_events(source: Path, target: Path) -> None:
             rest = events.read(length + _EVENT_CHECKSUM_BYTES)
             if len(rest) < length + _EVENT_CHECKSUM_BYTES:
                 return
-            if not all(mark in rest for mark in _TABLE_MARKS):
+            if not _TABLE.search(rest):
                 copy.write(header + rest)
 
 

@@ -57,7 +57,7 @@ class TensorBoardSink(BesideReporter):
             writer.flush()
         else:
             folder = self._callback.logging_dir or self._folder or self._spare_dir
-            with self._callback._SummaryWriter(log_dir=folder) as writer:
+            with self._callback._SummaryWriter(log_dir=folder) as writer:  # noqa: SLF001
                 yield writer
 
     def _note_charts(self, entry: Entry) -> None:

@@ -5,8 +5,10 @@ import os
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -14,6 +16,10 @@ from metricsbus.entry import Entry, Key
 from metricsbus.sinks.choose import from_trainer
 from tests.support import tiny
 from tests.support.readback import AWKWARD
+
+#: The environment with the oldest dependencies has no Trackio.
+HAS_TRACKIO = find_spec("trackio") is not None
+needs_trackio = pytest.mark.skipif(not HAS_TRACKIO, reason="Trackio is not installed")
 
 STEPS = 150
 HISTOGRAM = {"edges": [-1.0, 0.0, 0.5, 4.0], "counts": [2, 0, 5]}

@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from metricsbus.sinks.choose import from_trainer
-from tests.sinks.scenario import trainer_for
+from tests.sinks.scenario import needs_trackio, trainer_for
 from tests.support.ranks import run_ranks
 
 
@@ -35,6 +35,7 @@ def with_a_default_space(folder):
     return chosen
 
 
+@needs_trackio
 def test_no_table_goes_to_a_public_space_that_the_user_did_not_name(tmp_path):
     assert run_ranks(1, with_a_default_space, tmp_path) == [["TablesElsewhere", *["TrackioSink"] * 3]]
 

@@ -58,7 +58,7 @@ def test_long_conversations_stay_short_and_keep_both_ends(printed, monkeypatch, 
     lines = printed(rows).splitlines()
     assert len(lines) <= 17 and max(map(cell_len, lines)) <= max(width, 60)
     joined = "".join(line[16:] for line in lines)
-    assert joined.count("BEGIN") == joined.count("END") == 4 and joined.count("characters cut") == 6
+    assert joined.count("BEGIN") == joined.count("END") == 4 and joined.count("characters") == 6
 
 
 def test_a_log_without_samples_prints_nothing(printed):
@@ -73,6 +73,6 @@ def test_an_ascii_terminal(monkeypatch):
 
 
 def test_without_rich_it_fails_at_once_with_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "rich.cells", None)
+    monkeypatch.setitem(sys.modules, "rich", None)
     with pytest.raises(ImportError, match="pip install rich"):
         ConsoleSink()

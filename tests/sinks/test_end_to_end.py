@@ -8,9 +8,12 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support import tiny
+from metricsbus.sinks.names import tag
+from tests.sinks.scenario import ODD_KEYS
+from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.readback import Markup, WandbRun, offline_wandb, tensorboard
+from tests.support.runs import no_notices
 
 TEXT = {"dpo": "chosen", "grpo": "completion"}
 HEADLINE = {"dpo": "rewards/margins", "grpo": "reward"}
@@ -182,3 +185,43 @@ def test_chats_with_and_without_tool_calls_beside_a_mixed_column(tmp_path):
             assert {row["prompt"]: row["answer"] for row in rows} == dict(
                 zip(prompts, ["1", "x", missing], strict=True)
             )
+
+
+def test_the_console_stays_short_on_a_run_with_long_tool_conversations(tmp_path, capsys, monkeypatch):
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}],
+    }
+    chat = [call, {"role": "tool", "content": "line\n" * 30}] * 20 + [{"role": "assistant", "content": "It is 2."}]
+
+    def also(trainer, inputs):
+        trainer.metrics.samples(prompt=[chat] * 2, completion=[chat] * 2, reward=inputs["x"])
+
+    monkeypatch.setenv("COLUMNS", "100")
+    trainer = stock.plain(tmp_path, {"console": True}, also=also, max_steps=2, logging_steps=1)
+    trainer.train()
+    lines = capsys.readouterr().out.splitlines()
+    firsts = [number for number, line in enumerate(lines) if line.startswith("train step")]
+    assert [lines[number].partition(":")[0] for number in firsts] == ["train step 1", "train step 2"]
+    assert all(lines[number - 1].startswith("{'loss'") for number in firsts)
+    assert len(lines) <= 2 * 17 + 3 and " ".join(" ".join(lines).split()).count("It is 2.") == 8
+
+
+def odd_keys(folder):
+    def reward(completions, log_metric, **_):
+        for number, key in enumerate(ODD_KEYS):
+            log_metric(key, float(number))
+        return [0.0] * len(completions)
+
+    trainer = stock.grpo(folder, rewards=reward, report_to=BOTH, max_steps=1, logging_steps=1)
+    with offline_wandb(folder), no_notices():
+        trainer.train()
+
+
+def test_the_trainers_odd_keys_reach_both_back_ends_as_spelled(tmp_path):
+    run_ranks(1, odd_keys, tmp_path)
+    expected = {tag(key): [(1, number)] for number, key in enumerate(ODD_KEYS)}
+    with tensorboard(tmp_path / "runs") as board:
+        for scalars in (board.scalars(), WandbRun(tmp_path).scalars):
+            assert {name: scalars[name] for name in expected} == expected
+        assert board.charts()["pass@1"] == {"train/pass@1"}

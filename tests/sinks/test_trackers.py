@@ -16,7 +16,7 @@ import pytest
 from metricsbus import Entry, MetricsBus, current
 from metricsbus.sinks.choose import from_trainer
 from metricsbus.sinks.mlflow import KeyNames
-from tests.sinks.scenario import jpeg
+from tests.sinks.scenario import HAS_TRACKIO, jpeg, needs_trackio
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import no_notices
@@ -28,6 +28,9 @@ ALERT = {"name": "kl_spike", "message": "KL rose to 9."}
 def local_stores(folder, store="sqlite"):
     uri = f"sqlite:///{folder}/mlflow.db" if store == "sqlite" else (folder / "mlruns").as_uri()
     os.environ.update(MLFLOW_TRACKING_URI=uri, MLFLOW_ALLOW_FILE_STORE="true")
+    os.chdir(folder)
+    if not HAS_TRACKIO:
+        return
     # Trackio reads its folder from the environment on import, which TRL has done already.
     import trackio.utils
 
@@ -36,7 +39,6 @@ def local_stores(folder, store="sqlite"):
         for name, value in vars(module).items():
             if isinstance(value, Path) and value.is_relative_to(old):
                 setattr(module, name, folder / "trackio" / value.relative_to(old))
-    os.chdir(folder)
 
 
 def from_trackio():
@@ -88,9 +90,10 @@ def trained(folder, store, trackers):
 
 @pytest.fixture(scope="module")
 def on_files(tmp_path_factory):
-    return run_ranks(1, trained, tmp_path_factory.mktemp("files"), "files", ["trackio", "mlflow"])[0]
+    return run_ranks(1, trained, tmp_path_factory.mktemp("files"), "files", ["trackio"] * HAS_TRACKIO + ["mlflow"])[0]
 
 
+@needs_trackio
 def test_trackio_gets_each_logs_table_its_histograms_and_the_alert(on_files):
     logs, prompts = on_files["trackio"]["logs"], set(tiny.pairs()["prompt"])
     for split, size in (("train", 4), ("eval", 13)):
@@ -168,6 +171,7 @@ def spy(client, clients):
 
 @pytest.fixture(scope="module")
 def late(tmp_path_factory):
+    pytest.importorskip("trackio")
     return run_ranks(1, written_late, tmp_path_factory.mktemp("late"))[0]
 
 
