@@ -53,7 +53,7 @@ def rollout(prompts, trainer):
     return {"prompt_ids": tokenizer()(prompts)["input_ids"], "completion_ids": completions, "logprobs": None}
 
 
-def trainer(name, out, bus, steps):
+def trainer(name, out, bus, steps, **given):
     gc.collect()  # the last trainer's model
     set_seed(0)
     rng = random.Random(0)
@@ -68,4 +68,4 @@ def trainer(name, out, bus, steps):
         "packed sft": {"per_device_train_batch_size": 4, "max_length": 4 * LONGEST},
     }[name]
     options |= {"max_steps": steps, "logging_steps": 10, "dataloader_pin_memory": torch.cuda.is_available()}
-    return build(name, out, bus, Dataset.from_list(rows), model, tokenizer(), **options)
+    return build(name, out, bus, Dataset.from_list(rows), model, tokenizer(), **options | given)
