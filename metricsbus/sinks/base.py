@@ -1,5 +1,7 @@
 """What a sink is."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from metricsbus.entry import Entry
@@ -17,3 +19,17 @@ class Sink(Protocol):
 
 class BesideReporter:
     """Marks a sink that shares a writer or a run with one of the Trainer's reporters, so the two must take turns."""
+
+
+class RunSink(BesideReporter, ABC):
+    """Writes to a tracker's active run. By the time a queued log is written, another run may be active, or none."""
+
+    @abstractmethod
+    def bind(self, entry: Entry) -> Callable[[], None]:
+        """The job that writes this log. Call it on the training thread, the only one that knows the run."""
+
+    def write(self, entry: Entry) -> None:
+        self.bind(entry)()
+
+    def close(self) -> None:
+        """Nothing is held back, and the run is not ours to finish."""

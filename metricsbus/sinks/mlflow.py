@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.entry import Entry
-from metricsbus.sinks.base import BesideReporter
+from metricsbus.sinks.base import RunSink
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import free_column, visible
 from metricsbus.sinks.trackers import table
@@ -26,7 +27,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "databricks")
 _TRL_FOLDERS = re.compile(r"([^/]*_)?(rewards|completions|clip_ratio|logps|logits|sampling|objective|tools)")
 
 
-class MLflowSink(BesideReporter):
+class MLflowSink(RunSink):
     """Each log's table is a file of its own, as ``log_table`` would rewrite one growing file, or fill the tag."""
 
     def __init__(self) -> None:
@@ -35,17 +36,10 @@ class MLflowSink(BesideReporter):
         self._last: dict[tuple[str, str], tuple[int, int]] = {}
 
     def bind(self, entry: Entry) -> Callable[[], None]:
-        """The job that writes this log. Call it on the training thread, the only one that knows the run."""
         if not (entry.samples or entry.alerts):
             return lambda: None
         # A prediction after training finds the run ended, since the Trainer's callback logs no prediction.
-        return partial(self._write, self._mlflow.get_tracking_uri(), self._mlflow.last_active_run(), entry)
-
-    def write(self, entry: Entry) -> None:
-        self.bind(entry)()
-
-    def close(self) -> None:
-        """Nothing is held back, and the run is the Trainer's to end."""
+        return partial(self._write, self._mlflow.get_tracking_uri(), _retried(self._mlflow.last_active_run), entry)
 
     def _write(self, tracking_uri: str, run: Any, entry: Entry) -> None:
         if run is None:
@@ -65,13 +59,24 @@ class MLflowSink(BesideReporter):
         step, last = rows[0]["step"], self._last.get((run_id, folder))
         count = last[1] + 1 if last is not None and last[0] == step else 1
         content = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
-        client.log_dict(run_id, content, f"{folder}/step_{step:08d}{f'_{count}' if count > 1 else ''}.json")
-        client.log_dict(run_id, content, f"{folder}/latest.json")
+        _retried(client.log_dict, run_id, content, f"{folder}/step_{step:08d}{f'_{count}' if count > 1 else ''}.json")
+        _retried(client.log_dict, run_id, content, f"{folder}/latest.json")
         if last is None:
-            tables = json.loads(client.get_run(run_id).data.tags.get(TABLES_TAG, "[]"))
+            tables = json.loads(_retried(client.get_run, run_id).data.tags.get(TABLES_TAG, "[]"))
             if (latest := {"path": f"{folder}/latest.json", "type": "table"}) not in tables:
                 client.set_tag(run_id, TABLES_TAG, json.dumps([*tables, latest]))
         self._last[run_id, folder] = (step, count)
+
+
+def _retried(call: Callable[..., Any], *args: Any) -> Any:
+    """For calls that may read the run. The Trainer's callback logs in the background, and the file store takes a
+    metric's file that has been made but not yet filled for a malformed one."""
+    for pause in (0.05, 0.2, 1.0):
+        try:
+            return call(*args)
+        except ValueError:
+            time.sleep(pause)
+    return call(*args)
 
 
 def _log_images(client: Any, run_id: str, rows: list[dict[str, Any]], entry: Entry) -> None:
@@ -85,7 +90,7 @@ def _log_images(client: Any, run_id: str, rows: list[dict[str, Any]], entry: Ent
                 file.write_bytes(jpeg)
                 path = f"table_images/{file.name}"
                 row[name] = {"type": "image", "filepath": path, "compressed_filepath": path}
-        client.log_artifacts(run_id, folder, "table_images")
+        _retried(client.log_artifacts, run_id, folder, "table_images")
 
 
 def _file_name(text: str) -> str:

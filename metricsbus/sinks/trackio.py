@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from metricsbus.entry import Entry
-from metricsbus.sinks.base import BesideReporter
+from metricsbus.sinks.base import RunSink
 from metricsbus.sinks.names import tag
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import free_column, visible
@@ -16,19 +16,12 @@ from metricsbus.sinks.trackers import table
 OLDEST_TRACKIO = "0.20.0"
 
 
-class TrackioSink(BesideReporter):
+class TrackioSink(RunSink):
     def __init__(self) -> None:
         self._trackio = require("trackio", "Reporting to Trackio")
 
     def bind(self, entry: Entry) -> Callable[[], None]:
-        """The job that writes this log. Call it on the training thread, the only one that knows the run."""
         return partial(self._write, self._trackio.context_vars.current_run.get(), entry)
-
-    def write(self, entry: Entry) -> None:
-        self.bind(entry)()
-
-    def close(self) -> None:
-        """Nothing is held back, and the run is the Trainer's to finish."""
 
     def _write(self, run: Any, entry: Entry) -> None:
         if not (entry.samples or entry.histograms or entry.alerts):

@@ -9,7 +9,7 @@ from typing import Any
 
 from metricsbus.entry import Entry
 from metricsbus.sinks import tokens
-from metricsbus.sinks.base import BesideReporter
+from metricsbus.sinks.base import RunSink
 from metricsbus.sinks.names import tag
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import columns, free_column, visible
@@ -19,19 +19,12 @@ MAX_ARTIFACT_NAME = 128
 MAX_ALERT_TITLE = 64
 
 
-class WandbSink(BesideReporter):
+class WandbSink(RunSink):
     def __init__(self) -> None:
         self._wandb = require("wandb", "Reporting to W&B")
 
     def bind(self, entry: Entry) -> Callable[[], None]:
-        """The job that writes this log to the run that is active now."""
         return partial(self._write, self._wandb.run, entry)
-
-    def write(self, entry: Entry) -> None:
-        self.bind(entry)()
-
-    def close(self) -> None:
-        """Nothing is held back, and the run is the user's to finish."""
 
     def _write(self, run: Any, entry: Entry) -> None:
         if not (entry.samples or entry.histograms or entry.alerts):

@@ -15,7 +15,7 @@ import pytest
 
 from metricsbus import Entry, MetricsBus, current
 from metricsbus.sinks.choose import from_trainer
-from metricsbus.sinks.mlflow import KeyNames
+from metricsbus.sinks.mlflow import KeyNames, MLflowSink
 from tests.sinks.scenario import HAS_TRACKIO, jpeg, needs_trackio
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
@@ -223,6 +223,21 @@ def odd_keys(folder):
 def test_any_keys_in_any_order_each_get_a_series_in_the_file_store(tmp_path):
     [(values, count)] = run_ranks(1, odd_keys, tmp_path)
     assert values == list(range(count))
+
+
+def while_a_metric_is_half_written(folder):
+    import mlflow
+
+    local_stores(folder, "files")
+    run = mlflow.start_run().info.run_id
+    (half := folder / "mlruns" / "0" / run / "metrics" / "loss").touch()
+    with mock.patch("time.sleep", lambda _: half.write_text("1 0.5 1\n")):
+        MLflowSink().write(Entry(step=1, split="train", time=0, samples=[{"prompt": "p"}]))
+    return from_mlflow()["tables"]["samples/train/latest.json"]
+
+
+def test_a_table_is_not_lost_to_mlflows_own_logging_in_the_background(tmp_path):
+    assert run_ranks(1, while_a_metric_is_half_written, tmp_path) == [[{"step": 1, "prompt": "p"}]]
 
 
 def dropped(folder):
