@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 _RATIOS = ("sampling/importance_sampling_ratio", "sampling/raw_importance_sampling_ratio")
 _LENGTHS = ("completions/{}_length", "completions/{}_terminated_length", "{}_reward", *(f"{x}/{{}}" for x in _RATIOS))
+_EXPERIMENTAL = (
+    *("completions/on_policy_{}_length", "completions/off_policy_{}_length"),
+    *("iw_opd/{}_weight", "self_distillation/reward_{}"),
+)
 #: TRL's keys that are not means, although it averages them.
-REDUCTIONS = {key.format(end): end for key in _LENGTHS for end in ("min", "max")} | {
+REDUCTIONS = {key.format(end): end for key in (*_LENGTHS, *_EXPERIMENTAL) for end in ("min", "max")} | {
     "clip_ratio/low_min": "min",
     "clip_ratio/high_max": "max",
     "num_tokens": "max",

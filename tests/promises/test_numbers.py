@@ -37,7 +37,7 @@ def test_a_penalty_that_the_first_batch_does_not_incur_is_in_the_eval_loss(metho
         evaluated = stock.dpo(tmp_path, data=data, **options).evaluate()
     assert evaluated["eval_loss"] == pytest.approx(math.log(2) + 1)
     assert lines(tmp_path)[0]["exactness"]["eval_loss"] != "exact"
-    assert len(heard) == 1 and "eval_loss" in heard[0]
+    assert len(heard) == 1 and "Penalised" in heard[0] and "loss" in heard[0]
 
 
 def test_a_penalty_that_starts_in_a_later_evaluation_is_in_its_loss(tmp_path):
@@ -55,7 +55,7 @@ def test_the_sums_maxima_and_rates_of_async_grpos_log_stand(tmp_path):
         """Keeps TRL's `log`, and nothing that needs a vLLM server."""
 
         get_train_dataloader, training_step = Trainer.get_train_dataloader, Trainer.training_step
-        _inner_training_loop, _get_num_items_in_batch = Trainer._inner_training_loop, Trainer._get_num_items_in_batch
+        _inner_training_loop, get_batch_samples = Trainer._inner_training_loop, Trainer.get_batch_samples
 
         def __init__(self, *args, **kwargs):
             Trainer.__init__(self, *args, **kwargs)
@@ -169,6 +169,7 @@ def test_a_bare_evaluation_loop_gives_exact_values(tmp_path):
     assert_has(output.metrics, oracle.dpo(tiny.model(), tiny.model(1), list(trainer.eval_dataset)), "eval_")
 
 
+@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("eval_strategy", ["no", "epoch"])
 def test_a_search_picks_the_trial_that_it_picks_without_the_bus_and_each_has_a_record(eval_strategy, tmp_path):
     import optuna

@@ -6,7 +6,6 @@ import re
 from statistics import fmean, stdev
 
 import pytest
-import torch
 from datasets import Dataset
 
 from metricsbus import load_run
@@ -65,9 +64,10 @@ def test_a_model_that_trades_right_answers_for_a_bonus_is_caught(bonus, tmp_path
         reward("style", lambda ids, step: bonus * ids.count(2)),
     ]
     options = {"extra": {}, "learning_rate": 0.005, "lr_scheduler_type": "constant", "max_completion_length": 4}
-    torch.manual_seed(0)
-    trainer = stock.grpo(tmp_path, {}, rewards, max_steps=25, **WIDE | options | {"per_device_train_batch_size": 32})
+    options |= {"per_device_train_batch_size": 32, "max_steps": 20}
+    trainer = stock.grpo(tmp_path, {}, rewards, tiny.prompts(8), **WIDE | options)
     trainer.train()
+    assert len(windows(trainer)) == 20
     if not bonus:
         assert "correct_falling" not in alerts(tmp_path)
         return

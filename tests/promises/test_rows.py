@@ -33,23 +33,25 @@ def test_tokenized_rows_that_lack_their_text_are_decoded(column, tmp_path):
     given = chat("ab", "cd") if column == "messages" else "u:ab"
     rows = [
         {"input_ids": tokenizer("u:ab<eos>a:cd<eos>")["input_ids"], column: given},
-        {"input_ids": tokenizer("a bad egg<eos>")["input_ids"], column: None},
+        {"input_ids": tokenizer("a bad<eos>")["input_ids"], column: None},
     ]
     sft(tmp_path, rows)
     for table in TABLES:
         shown = load_run(tmp_path, table).sort_values("length")
         prose, talk = shown.prompt + shown.completion
-        assert prose == "a bad egg" and "ab" in talk and "cd" in talk
+        assert prose == "a bad" and "ab" in talk and "cd" in talk
 
 
-@pytest.mark.parametrize("max_length", [10, 17])
+@pytest.mark.parametrize("max_length", [10, 20])
 def test_a_chat_that_max_length_cuts_shows_the_text_that_was_scored(max_length, tmp_path):
     sft(tmp_path, [{"messages": chat("ab", "cd", "ef", "ggghhh")}], max_length=max_length)
     tokenizer = tiny.tokenizer()
-    scored = tokenizer.decode(tokenizer("u:ab<eos>a:cd<eos>u:ef<eos>a:ggghhh<eos>")["input_ids"][:max_length])
+    # Every token but the first carries loss.
+    scored = tokenizer.decode(tokenizer("u:ab<eos>a:cd<eos>u:ef<eos>a:ggghhh<eos>")["input_ids"][1:max_length])
     for table in TABLES:
         [row] = load_run(tmp_path, table).itertuples()
-        assert row.prompt + row.completion == scored.removesuffix("<eos>")
+        assert row.completion == scored.removesuffix("<eos>")
+        assert row.prompt == ("user: ab\nassistant: cd\nuser: ef" if "ef" in scored else "u")
 
 
 def test_a_pair_that_max_length_cuts_shows_the_text_that_was_scored(tmp_path):
@@ -180,6 +182,7 @@ def tensor_bytes():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_collections")
 def test_the_tensors_held_for_a_long_window_stop_growing(tmp_path):
     def rollout(prompts, trainer):
         return stock.scripted_rollout(prompts, trainer) | {"completion_ids": [[3] * 16_000 for _ in prompts]}
@@ -189,7 +192,9 @@ def test_the_tensors_held_for_a_long_window_stop_growing(tmp_path):
     model, held = tiny.model(num_hidden_layers=0, max_position_embeddings=2**15), {}
     parts = {"processing_class": tiny.tokenizer(), "rollout_func": rollout}
     watch = AfterStep(lambda step: held.update({step: tensor_bytes()}) if step in (20, 80) else None)
-    trl.GRPOTrainer(model, stock.by_number, args, tiny.prompts(), callbacks=[MetricsBus(), watch], **parts).train()
+    # Prompts of one length need no attention mask, which would take a gigabyte.
+    data = tiny.prompts().map(lambda _: {"prompt": "a:"})
+    trl.GRPOTrainer(model, stock.by_number, args, data, callbacks=[MetricsBus(), watch], **parts).train()
     # A step's ids, log-probs and entropies take 1 MiB, so keeping them all would add 60.
     assert held[80] - held[20] < 10 * 2**20
     assert len(load_run(tmp_path, "examples", columns="step")) == 320 and len(lines(tmp_path, "samples")) == 32

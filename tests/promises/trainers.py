@@ -66,6 +66,7 @@ class Recipe:
 
 
 _SHORT = {"max_completion_length": 6}
+_SHORT_TOO = {"max_new_tokens": 6}
 _GROUPS = _SHORT | {"num_generations": 2}
 _ONLINE = _GROUPS | {"beta": 0.05}
 _WHOLE_ROWS = {"max_length": 64, "remove_unused_columns": False}
@@ -84,9 +85,9 @@ RECIPES = {
     "orpo": Recipe(_EXPERIMENTAL + "orpo", "ORPO", _pairs, None, _WHOLE_ROWS),
     # TRL cannot evaluate this one on prompts alone.
     "online_dpo": Recipe(
-        _EXPERIMENTAL + "online_dpo", "OnlineDPO", _prompts, None, {"max_new_tokens": 6}, "ref_model", True, False
+        _EXPERIMENTAL + "online_dpo", "OnlineDPO", _prompts, "online_dpo", _SHORT_TOO, "ref_model", True, False
     ),
-    "gkd": Recipe(_EXPERIMENTAL + "gkd", "GKD", _chats, None, {"max_new_tokens": 6}, "teacher_model"),
+    "gkd": Recipe(_EXPERIMENTAL + "gkd", "GKD", _chats, None, _SHORT_TOO, "teacher_model"),
     "gold": Recipe(_EXPERIMENTAL + "gold", "GOLD", _chats, None, _SHORT, "teacher_model"),
     "iw_opd": Recipe(_EXPERIMENTAL + "iw_opd", "IWOPD", _chats, None, _SHORT, "teacher_model"),
     "gmpo": Recipe(_EXPERIMENTAL + "gmpo", "GMPO", _prompts, "gmpo", _ONLINE, rewarded=True),

@@ -10,7 +10,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tests.promises.oddities import lists_of
+from tests.promises.oddities import NAMES, lists_of
 from tests.support import tiny
 
 ONLINE = ("grpo", "rloo", "gmpo")
@@ -22,16 +22,21 @@ class Window:
     values: dict = field(default_factory=lambda: defaultdict(list))
     #: For each completion, its token ids and its reward by function.
     completions: list = field(default_factory=list)
+    #: For each of Online DPO's pairs, its values by key.
+    pairs: list = field(default_factory=list)
 
 
 class Witness:
     def __init__(self, trainer, method, exact_loss):
         self.trainer, self.method, self.exact_loss = trainer, method, exact_loss
         self.open, self.inputs = {"": Window(), "eval_": Window()}, None
+        self.rollout_tokens, self.passes = 0, []
         #: The right value of each key, by step.
         self.expected = defaultdict(dict)
         heard = {"training_step": self._train, "prediction_step": self._predict, "log": self._log}
         heard |= {"compute_loss": self._loss} | ({"_calculate_rewards": self._rewards} if method in ONLINE else {})
+        if method == "online_dpo":
+            heard |= {"_forward": self._forward, "_calculate_rewards_from_functions": self._scores}
         for name, listener in heard.items():
             setattr(trainer, name, _passing(getattr(trainer, name), listener))
 
@@ -45,7 +50,23 @@ class Witness:
         for ids, row in zip(completion_ids, rewards.tolist(), strict=True):
             given = zip(self.trainer.reward_func_names, row, strict=True)
             window.completions.append((ids, {name: value for name, value in given if not math.isnan(value)}))
+        self.rollout_tokens = sum(map(len, completion_ids))
         return rewards
+
+    def _forward(self, forward, model, prompt_ids, prompt_mask, ids, mask, *more):
+        logprobs = forward(model, prompt_ids, prompt_mask, ids, mask, *more)
+        self.passes.append([row[kept.bool()].sum().item() for row, kept in zip(logprobs.detach(), mask, strict=True)])
+        return logprobs
+
+    def _scores(self, score, **kwargs):
+        """Online DPO's own values will not do: they sum over padding, and drop rows at the end of an epoch."""
+        scores = score(**kwargs)
+        completions, self.passes = list(zip(scores.tolist(), *self.passes, strict=True)), []
+        half = len(completions) // 2
+        for first, second in zip(completions[:half], completions[half:], strict=True):
+            ordered = (first, second) if first[0] >= second[0] else (second, first)
+            self.open[""].pairs.append(_of_pair(*ordered, self.trainer.beta))
+        return scores
 
     def _train(self, step, model, inputs, *args, **kwargs):
         model.train()
@@ -75,8 +96,10 @@ class Witness:
     def _weight(self, key, examples):
         if self.method == "sft" and key in ("entropy", "mean_token_accuracy", "loss"):
             return (self.inputs["labels"][:, 1:] != -100).sum().item()
-        if self.method in (None, "sft", "reward"):
+        if self.method in (None, "sft", "reward", "online_dpo"):
             return examples
+        if (self.method, key) == ("rloo", "kl"):
+            return self.rollout_tokens
         tokens = self.inputs["completion_mask"].sum(1)
         if self.method in ONLINE:
             by_token = ["entropy", "kl"] + ["loss"] * (self.method == "grpo")
@@ -103,6 +126,8 @@ class Witness:
         if self.method == "kto" and {"rewards/chosen", "rewards/rejected"} <= values.keys():
             values["rewards/margins"] = values["rewards/chosen"] - values["rewards/rejected"]
         values |= _of_completions(window.completions) if window.completions else {}
+        for key in window.pairs[0] if window.pairs else ():
+            values[key] = statistics.fmean(pair[key] for pair in window.pairs)
         self.expected[self.trainer.state.global_step] |= {prefix + key: value for key, value in values.items()}
 
 
@@ -118,10 +143,29 @@ def _is_plain_mean(logged, pairs):
 
 def _pooled(key, pairs):
     pairs = [(value, weight) for value, weight in pairs if not math.isnan(value)]
-    words = re.split("[/_]", key)
+    # What a user's key is called says nothing of its reduction.
+    words = [] if key in NAMES else re.split("[/_]", key)
     if "max" in words or "min" in words:
         return (max if "max" in words else min)(value for value, _ in pairs)
     return statistics.fmean(*zip(*pairs, strict=True))
+
+
+def _of_pair(chosen, rejected, beta):
+    """Each side is its score, its log-prob and the reference's."""
+    (high, good, good_reference), (low, bad, bad_reference) = chosen, rejected
+    up, down = good - good_reference, bad - bad_reference
+    return {
+        "logps/chosen": good,
+        "logps/rejected": bad,
+        "rewards/chosen": beta * up,
+        "rewards/rejected": beta * down,
+        "rewards/margins": beta * (up - down),
+        "rewards/accuracies": up > down,
+        "objective/kl": (up + down) / 2,
+        "objective/entropy": -(good + bad) / 2,
+        "objective/non_score_reward": -beta * (up + down) / 2,
+        "objective/rlhf_reward": (high + low - beta * (up + down)) / 2,
+    }
 
 
 def _of_completions(completions):
