@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 REDACTED = "<REDACTED>"
 
@@ -27,6 +28,7 @@ _PEM_LINE = "-----{} [A-Z ]*PRIVATE KEY-----"
 _PRIVATE_KEY = re.compile(rf"{_PEM_LINE.format('BEGIN')}.*?(?:{_PEM_LINE.format('END')}|\Z)", re.DOTALL)
 
 
+@lru_cache(4096)
 def names_a_credential(name: str) -> bool:
     """True for ``HF_TOKEN`` and ``db_password``; false for ``TOKENIZERS_PARALLELISM``."""
     return not _CREDENTIAL_WORDS.isdisjoint(name.upper().split("_"))

@@ -13,7 +13,14 @@ from metricsbus.layout import SequenceLayout
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch
 from metricsbus.observations.offline import Pairs, RatedPairs, Sequences, Supervised, Unpaired
-from metricsbus.observations.online import Completions, GroupRewards, OnlinePairs, QueuedRollouts, Rollouts
+from metricsbus.observations.online import (
+    Completions,
+    GroupRewards,
+    OnlinePairs,
+    QueuedRollouts,
+    ReferenceGap,
+    Rollouts,
+)
 from metricsbus.observations.tokens import Scored
 from metricsbus.recording.cells import Column, Computed, HostTokens, Listed, Numbers, Tokens, dataset_column
 from metricsbus.recording.rows import Rows, Use, first_use_mean
@@ -43,6 +50,10 @@ class _Texts:
 
     def __init__(self, seen: Sequences, prompt: Cell) -> None:
         self.tokens = None if seen.tokens is None else on_host(seen.tokens)
+        #: Each sequence's log-ratio, where the reference's log-probs were worked out beforehand, as sums.
+        self._logratios = None
+        if isinstance(seen, Pairs | Unpaired) and seen.tokens is not None and seen.tokens.ref_logprobs is None:
+            self._logratios = Numbers(seen.logps - seen.ref_logps)
         self._max_length, self._prompt, self._images = (
             seen.max_length,
             prompt,
@@ -63,7 +74,7 @@ class _Texts:
                 return given
             ids = self.tokens.counted("ids", sequence)
             assert ids is not None
-            return Tokens(ids, self.tokens.scores(sequence), given, uncut=self._uncut(sequence, given))
+            return Tokens(ids, original=given, uncut=self._uncut(sequence, given))
 
         return Computed(cell)
 
@@ -77,8 +88,16 @@ class _Texts:
         columns: dict[str, Column] = {"prompt_id": Computed(self.prompt_id)}
         if (tokens := self.tokens) is not None:
             columns["entropy"] = Computed(lambda place: tokens.mean("entropy", *(first + place for first in firsts)))
-            columns["kl"] = Computed(lambda place: _mean_logratio(tokens, [first + place for first in firsts]))
+            columns["kl"] = Computed(lambda place: self._mean_logratio([first + place for first in firsts]))
         return columns
+
+    def _mean_logratio(self, sequences: list[int]) -> float | None:
+        assert self.tokens is not None
+        if self._logratios is not None:
+            count = sum(len(self.tokens.all_ids(n)) - len(self.tokens.uncounted_ids(n)) for n in sequences)
+            return sum(self._logratios[n] for n in sequences) / count if count else None
+        policy, reference = (self.tokens.mean(name, *sequences) for name in ("logprob", "reference"))
+        return None if policy is None or reference is None else policy - reference
 
     def _uncut(self, sequence: int, original: Any) -> tuple[np.ndarray, Any] | None:
         assert self.tokens is not None
@@ -90,15 +109,13 @@ def _without(end: str, text: Any) -> Any:
     return text.removesuffix(end) if isinstance(text, str) else text
 
 
-def _mean_logratio(tokens: HostTokens, sequences: list[int]) -> float | None:
-    policy, reference = (tokens.mean(name, *sequences) for name in ("logprob", "reference"))
-    return None if policy is None or reference is None else policy - reference
-
-
-def _rows_of(seen: Sequences, texts: _Texts, columns: dict[str, Column], rank: Column, *firsts: int) -> Rows:
-    batch, tokens = seen.examples, [] if texts.tokens is None else [texts.tokens]
-    columns = {"prompt": Computed(texts.prompt), **columns}
-    return Rows(batch.ids, batch.real, columns, stored=texts.stored(*firsts), high=rank, low=rank, tokens=tokens)
+def _rows_of(seen: Sequences, texts: _Texts, columns: dict[str, Column], rank: Column, **firsts: int) -> Rows:
+    """For each column that is a scored sequence, ``firsts`` says where in the batch its first one is."""
+    batch, columns = seen.examples, {"prompt": Computed(texts.prompt), **columns}
+    made = Rows(batch.ids, batch.real, columns, stored=texts.stored(*firsts.values()), high=rank, low=rank)
+    if texts.tokens is not None:
+        made.tokens, made.scored = [texts.tokens], {name: (texts.tokens, first) for name, first in firsts.items()}
+    return made
 
 
 @rows.register
@@ -117,7 +134,7 @@ def _pairs(seen: Pairs) -> Rows:
         if values is not None:
             halves = zip(sides, values.chunk(2), strict=True)
             columns |= {f"{side}_{name}": Numbers(half, nan_is_missing=True) for side, half in halves}
-    made = _rows_of(seen, texts, columns, margins, *sides.values())
+    made = _rows_of(seen, texts, columns, margins, **sides)
     made.generated = frozenset(sides if online else ())
     return made
 
@@ -144,7 +161,7 @@ def _supervised(seen: Supervised) -> Rows:
     losses = seen.tokens.layout.sum(seen.losses, seen.tokens.mask) / seen.lengths
     answers = texts.completion(part(completion, slice(-1, None)))
     columns: dict[str, Column] = {"completion": answers, "loss": Numbers(losses), "length": Numbers(seen.lengths)}
-    made = _rows_of(seen, texts, columns, Numbers(-losses), 0)
+    made = _rows_of(seen, texts, columns, Numbers(-losses), completion=0)
     made.stored["prompt_id"] = Computed(identity)
     return made
 
@@ -159,7 +176,7 @@ def _unpaired(seen: Unpaired) -> Rows:
         "reward": Numbers(seen.rewards),
         "length": Numbers(seen.lengths),
     }
-    return _rows_of(seen, texts, columns, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)), 0)
+    return _rows_of(seen, texts, columns, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)), completion=0)
 
 
 @rows.register
@@ -227,6 +244,13 @@ def _completions(seen: Completions) -> Rows:
     made.first_uses = first_uses
     made.stored |= {name: Computed(first_use_mean(first_uses, name)) for name in ("kl", "entropy")}
     return made
+
+
+@rows.register
+def _reference_gap(seen: ReferenceGap) -> Rows:
+    """One more column for the rollout's rows."""
+    means = Numbers(seen.gaps.float().masked_fill(~seen.mask, 0).sum(1) / seen.mask.sum(1), nan_is_missing=True)
+    return Rows(seen.examples.ids, seen.examples.real, stored={"kl": means}, kl=means)
 
 
 def draws_by_prompt(seen: Completions) -> list[int] | None:

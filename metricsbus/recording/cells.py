@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,18 +107,18 @@ class HostTokens:
     @cached_property
     def longest(self) -> int:
         """The tokens in the longest sequence."""
-        lengths = self._copies["attended"].read().sum(1) if self._lengths is None else self._lengths.read()
-        return int(lengths.max())
+        return max(map(len, self._places))
 
     def all_ids(self, sequence: int) -> np.ndarray:
-        return self._read("ids", sequence)
+        return self._read("ids", self._places[sequence])
 
     def uncounted_ids(self, sequence: int) -> np.ndarray:
-        return self._read("ids", sequence)[self._read("counted", sequence) == 0]
+        places = self._places[sequence]
+        return self._read("ids", places[self._read("counted", places) == 0])
 
     def counted(self, name: str, sequence: int) -> np.ndarray | None:
         """One tensor's values on a sequence's counted tokens."""
-        return self._read(name, sequence)[self._read("counted", sequence) != 0] if name in self._copies else None
+        return self._read(name, self._counted_places[sequence]) if name in self._copies else None
 
     def mean(self, name: str, *sequences: int) -> float | None:
         parts = [values for sequence in sequences if (values := self.counted(name, sequence)) is not None]
@@ -133,16 +134,20 @@ class HostTokens:
                 known["logratio"] = known["logprob"] - known.pop("reference")
         return known
 
-    def _read(self, name: str, sequence: int) -> np.ndarray:
-        values = self._copies[name].read()
-        if self._lengths is None:
-            return values[sequence][self._copies["attended"].read()[sequence] != 0]
-        return values[np.unravel_index(self._packed_places[sequence], values.shape)]
+    def _read(self, name: str, places: np.ndarray) -> np.ndarray:
+        return self._copies[name].read().flat[places]
 
     @cached_property
-    def _packed_places(self) -> list[np.ndarray]:
-        assert self._lengths is not None
-        return np.split(np.flatnonzero(self._copies["attended"].read()), self._lengths.read().cumsum()[:-1])
+    def _places(self) -> list[np.ndarray]:
+        """For each sequence, where its tokens are in the flattened batch."""
+        attended = self._copies["attended"].read()
+        lengths = np.count_nonzero(attended, 1) if self._lengths is None else self._lengths.read()
+        places, ends = np.flatnonzero(attended), [0, *lengths.cumsum().tolist()]
+        return [places[start:end] for start, end in pairwise(ends)]
+
+    @cached_property
+    def _counted_places(self) -> list[np.ndarray]:
+        return [places[self._read("counted", places) != 0] for places in self._places]
 
 
 def rough_size(value: Any, depth: int = 0) -> int:

@@ -44,16 +44,22 @@ class Rows:
     #: Set for rollouts: by place, the first pass through the loss, and all those of the open window.
     first_uses: dict[int, Use] | None = None
     recent_uses: dict[int, list[Use]] = field(default_factory=dict)
+    #: For the token view of fixed sequences: by column, its tokens and the place of its first sequence among them.
+    scored: dict[str, tuple[HostTokens, int]] = field(default_factory=dict)
+    #: Set for a rollout whose KL is taken once, when it is made, and not in the loss.
+    kl: Column | None = None
+    #: The step in which a rollout was made.
+    made_at: int = 0
     #: What the columns share.
     tokens: list[HostTokens] = field(default_factory=list)
 
     def join(self, other: "Rows") -> None:
         """Take the columns of the same examples."""
-        for name in ("built_in", "user", "dataset", "stored"):
+        for name in ("built_in", "user", "dataset", "stored", "scored"):
             setattr(self, name, getattr(self, name) | getattr(other, name))
         self.tokens += other.tokens
         self.generated |= other.generated
-        self.draws = self.draws or other.draws
+        self.draws, self.kl = self.draws or other.draws, self.kl or other.kl
         self.first_uses = other.first_uses if self.first_uses is None else self.first_uses
         if other.high is not None and self.unit_size == 1:
             self.high, self.low, self.unit_size = other.high, other.low, other.unit_size
@@ -83,19 +89,25 @@ class Rows:
 
     def table_cells(self, place: int, with_scores: bool) -> dict[str, Any]:
         cells = {name: column[place] for name, (column, _) in self.columns().items()}
-        use = (self.first_uses or {}).get(place)
+        for name, (tokens, first) in self.scored.items() if with_scores else ():
+            cells[name] = cells[name]._replace(scores=tokens.scores(first + place))
+        use = (self.first_uses or {}).get(place) if with_scores else None
         if use is not None and isinstance(cells.get("completion"), Tokens):
             cells["completion"] = _with_scores(cells["completion"], use.tokens.scores(use.sequence))
-        if not math.isnan(kl := self.peak_kl(place)[0]) and "kl" not in cells:
+        if not math.isnan(kl := self.peak_kl(place)) and "kl" not in cells:
             cells["kl"] = kl
-        if not with_scores:
-            cells = {name: x._replace(scores={}) if isinstance(x, Tokens) else x for name, x in cells.items()}
         return cells
 
-    def peak_kl(self, place: int) -> tuple[float, int]:
-        """A completion's highest mean KL in the open window, and the step that had it."""
-        found = [(use.tokens.mean("kl", use.sequence), use.step) for use in self.recent_uses.get(place, ())]
-        return max(((kl, step) for kl, step in found if kl is not None and kl == kl), default=(math.nan, 0))
+    def peak_kl(self, place: int) -> float:
+        """A completion's highest mean KL in the open window."""
+        found = [use.tokens.mean("kl", use.sequence) for use in self.recent_uses.get(place, ())]
+        found += [] if self.kl is None else [self.kl[place]]
+        return max((kl for kl in found if kl is not None and kl == kl), default=math.nan)
+
+    def step_of(self, place: int) -> int:
+        """The step that the store has a completion under, as far as that is known yet."""
+        use = (self.first_uses or {}).get(place)
+        return self.made_at if use is None else use.step
 
     def _parts(self) -> Iterator[Column | HostTokens]:
         for columns in (self.built_in, self.user, self.dataset, self.stored):

@@ -12,7 +12,7 @@ from metricsbus.entry import Example
 from metricsbus.notices import Notices
 from metricsbus.store.attempt import Attempt
 from metricsbus.store.budget import bytes_used
-from metricsbus.store.folder import FORMAT
+from metricsbus.store.folder import EXAMPLES, FORMAT, UNUSED
 from metricsbus.store.journal import Event, Journal
 from metricsbus.store.rewind import claim, rewind
 
@@ -25,6 +25,9 @@ MAX_QUEUED_BYTES = 256 * 2**20
 FLUSH_SECONDS = 45.0
 #: The longest that a checkpoint, or the end of a call, waits for the disk.
 WAIT_SECONDS = 60.0
+#: Batches wait this long for company. Taken one by one they cost three times as much, and the thread shares the GIL.
+GATHER_SECONDS = 2.0
+_GATHER_BYTES = 8 * 2**20
 #: What a waiting batch takes up, however small it is.
 _BYTES_A_BATCH = 1024
 
@@ -40,7 +43,8 @@ class _Batch:
     make: Make
     rows: int
     size: int
-    added: float
+    directory: str = EXAMPLES
+    added: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
@@ -66,21 +70,18 @@ class ExampleWriter:
 
     def add(self, make: Make, rows: int, size: int) -> None:
         """Queue a batch of ``rows`` examples, which holds ``size`` bytes until ``make(with_text)`` has run."""
-        number, size = next(_BATCH_NUMBERS), size + _BYTES_A_BATCH
-        with self._changed:
-            if not self._queued_bytes or self._queued_bytes + size <= MAX_QUEUED_BYTES:
-                self._queued_bytes += size
-                self._put(_Batch(number, make, rows, size, time.monotonic()))
-            elif self._queue and isinstance(last := self._queue[-1], Event) and last.lost:
-                last.lost += rows
-            else:
-                self._put(Event(FORMAT, number, lost=rows, why="writing could not keep up with training"))
-                self._files.warnings["slow"] = f"writing to {self._folder} cannot keep up, so some examples are lost."
+        self._offer(_Batch(next(_BATCH_NUMBERS), make, rows, size + _BYTES_A_BATCH))
         self._warn()
 
-    def checkpoint(self, step: int) -> None:
-        """Wait until all examples so far are on disk. A resume from this checkpoint keeps exactly those."""
-        self._flush(Event(FORMAT, next(_BATCH_NUMBERS), checkpoint=step))
+    def checkpoint(self, step: int, unused: Make | None = None, size: int = 0) -> None:
+        """Wait until all examples so far are on disk. A resume from this checkpoint keeps exactly those.
+
+        It keeps the ``unused`` ones too. No other run has them, so they are added again if training goes on.
+        """
+        number = next(_BATCH_NUMBERS)
+        if unused is not None:
+            self._offer(_Batch(number, unused, 0, size + _BYTES_A_BATCH, UNUSED))
+        self._flush(Event(FORMAT, number, checkpoint=step))
 
     def close(self) -> None:
         """Wait until all examples are on disk, and say how many were lost. More may be added afterwards."""
@@ -88,6 +89,17 @@ class ExampleWriter:
         if (lost := self._files.lost) > self._lost_reported:
             self._lost_reported = lost
             self._notices.warn(f"examples/{self._folder}/{lost}", f"{lost:,} examples are missing from {self._folder}.")
+
+    def _offer(self, batch: _Batch) -> None:
+        with self._changed:
+            if not self._queued_bytes or self._queued_bytes + batch.size <= MAX_QUEUED_BYTES:
+                self._queued_bytes += batch.size
+                self._put(batch)
+            elif self._queue and isinstance(last := self._queue[-1], Event) and last.lost:
+                last.lost += batch.rows
+            else:
+                self._put(Event(FORMAT, batch.number, lost=batch.rows, why="writing could not keep up with training"))
+                self._files.warnings["slow"] = f"writing to {self._folder} cannot keep up, so some examples are lost."
 
     def _flush(self, checkpoint: Event | None) -> None:
         # A disk that has not got through the last wait's work is not waited for again at a checkpoint.
@@ -109,16 +121,22 @@ class ExampleWriter:
     def _put(self, item: _Batch | _Flush | Event) -> None:
         with self._changed:
             self._queue.append(item)
-            self._changed.notify()
+            if len(self._queue) == 1 or self._is_pressing():
+                self._changed.notify()
             if not self._running:
                 threading.Thread(target=self._work, name="metricsbus-store", daemon=True).start()
                 self._running = True
+
+    def _is_pressing(self) -> bool:
+        return not self._queue or not isinstance(self._queue[-1], _Batch) or self._queued_bytes > _GATHER_BYTES
 
     def _work(self) -> None:
         due: float | None = None
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue, None if due is None else due - time.monotonic())
+                if not self._queue:
+                    self._changed.wait_for(lambda: self._queue, None if due is None else due - time.monotonic())
+                    self._changed.wait_for(self._is_pressing, GATHER_SECONDS)
                 item = self._queue.popleft() if self._queue else None
             if isinstance(item, _Batch):
                 self._files.add(item)
@@ -192,7 +210,7 @@ class _Files:
                 self.merge()
             with_text = not self._text_stopped and shard.written_bytes < self._allowance
             if examples := batch.make(with_text):
-                shard.add(batch.number, examples)
+                shard.add(batch.number, examples, batch.directory)
                 if not with_text and not self._text_stopped:
                     self._stop_text(batch.number, examples[0].step)
         except BaseException as error:  # the user's redact runs in make, and may even call sys.exit
