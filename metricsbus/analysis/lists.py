@@ -74,17 +74,20 @@ def _ids_of(row: Mapping[str, Any]) -> list[str]:
             "the dataset needs a 'prompt' column, 'chosen' and 'rejected', 'messages' or 'text'. "
             f"It has: {', '.join(row)}."
         )
+    images = row["images"] if row.get("images") is not None else row.get("image")
     if row.get("prompt") is not None:
-        return [prompt_id(row["prompt"])]
+        return [prompt_id(row["prompt"], images)]
     from trl.data_utils import extract_prompt, maybe_convert_to_chatml
 
     ids = []
-    if row.get("chosen") is not None and row.get("rejected") is not None:
-        # DPO takes what the two sides start with as the prompt. A reward model has none, so the pair stands for it.
-        ids += [prompt_id(extract_prompt(row)["prompt"]), prompt_id([row["chosen"], row["rejected"]])]
+    if None not in (sides := [row.get("chosen"), row.get("rejected")]):
+        # A reward model has no prompt, so the pair stands for it. DPO takes what the two sides start with.
+        ids.append(prompt_id(sides))
+        if all(sides):
+            ids.append(prompt_id(extract_prompt(row)["prompt"], images))
     turns = {name: deepcopy(row[name]) for name in ("messages", "conversations") if row.get(name)}
     if is_chat(chat := maybe_convert_to_chatml(turns).get("messages")) and len(chat) > 1:
-        ids.append(prompt_id(chat[:-1]))
+        ids.append(prompt_id(chat[:-1], images))
     elif row.get("text"):
         ids.append(prompt_id(row["text"]))
     return ids

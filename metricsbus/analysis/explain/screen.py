@@ -162,7 +162,8 @@ def _time(result: Result) -> Iterator[str]:
         return ", ".join(f"{name} {seconds / (time['step'] or 1):.0%}" for name, seconds in largest)
 
     yield from _wrapped(listed({name: seconds for name, seconds in time["parts"].items() if seconds}))
-    said = [f"Within reward: {listed(time['rewards'])}."] * (len(time["rewards"]) > 1)
+    worth_listing = len(time["rewards"]) > 1 and max(time["rewards"].values()) >= time["step"] / 100
+    said = [f"Within reward: {listed(time['rewards'])}."] * worth_listing
     if apart := {name: time[name] for name in ("evaluate", "save") if time[name]}:
         said.append(f"On top of the step: {listed(apart)}.")
     if time["wait"]:
