@@ -26,9 +26,7 @@ def from_trainer(trainer: Any) -> list[Sink]:
         # A TensorBoardCallback that exists has found a writer, which may be tensorboardX's.
         if name in _TITLES and name not in reporters:
             require(name, f"Reporting to {_TITLES[name]}")
-    sinks: list[Sink] = [
-        TensorBoardSink(callback, trainer.args.output_dir) for callback in reporters.get("tensorboard", ())
-    ]
+    sinks: list[Sink] = [TensorBoardSink(callback, trainer.args) for callback in reporters.get("tensorboard", ())]
     others = [name for name in reporters if name not in _TITLES]
     if "wandb" in reporters:
         sinks.append(WandbSink())

@@ -19,9 +19,11 @@ _SCREEN_LINE = re.compile(r".{1,72}$|.{1,71} |.{72}")
 
 
 class TensorBoardSink(BesideReporter):
-    def __init__(self, callback: Any, output_dir: str) -> None:
+    def __init__(self, callback: Any, args: Any) -> None:
         self._callback = callback
-        self._spare_dir = os.path.join(output_dir, "runs", time.strftime("%b%d_%H-%M-%S_metricsbus"))
+        # Before transformers 5 the folder is among the arguments, and after it on the callback.
+        own = os.path.join(args.output_dir, "runs", time.strftime("%b%d_%H-%M-%S_metricsbus"))
+        self._spare_dir = getattr(args, "logging_dir", None) or own
         self._folder: str | None = None
         #: For each group and title, the patterns of the tags that the chart draws.
         self._charts: dict[tuple[str, str], set[str]] = {}
@@ -56,7 +58,7 @@ class TensorBoardSink(BesideReporter):
             yield writer
             writer.flush()
         else:
-            folder = self._callback.logging_dir or self._folder or self._spare_dir
+            folder = getattr(self._callback, "logging_dir", None) or self._folder or self._spare_dir
             with self._callback._SummaryWriter(log_dir=folder) as writer:  # noqa: SLF001
                 yield writer
 

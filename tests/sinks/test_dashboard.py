@@ -1,5 +1,6 @@
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_a_key_has_one_chart(kind, key, title):
 
 
 def test_saving_sends_one_view_to_the_project_and_returns_its_url(monkeypatch):
-    from wandb_workspaces.workspaces import _api
+    from wandb_workspaces import workspaces
 
     sent = []
 
@@ -66,8 +67,12 @@ def test_saving_sends_one_view_to_the_project_and_returns_its_url(monkeypatch):
         sent.append((view.entity, view.project, view.display_name))
         return {"upsertView": {"view": {"id": "1", "name": "nw-abc-v"}}}
 
-    monkeypatch.setattr(_api, "upsert_view2", upsert)
-    monkeypatch.setattr(_api, "app_url", lambda: "http://127.0.0.1")
+    if hasattr(workspaces, "_api"):
+        monkeypatch.setattr("wandb_workspaces.workspaces._api.upsert_view2", upsert)
+        monkeypatch.setattr("wandb_workspaces.workspaces._api.app_url", lambda: "http://127.0.0.1")
+    else:  # older releases
+        monkeypatch.setattr("wandb_workspaces.workspaces.internal.upsert_view2", upsert)
+        monkeypatch.setattr("wandb.Api", lambda: mock.Mock(client=mock.Mock(app_url="http://127.0.0.1")))
     assert save_workspace("team/project", "grpo") == "http://127.0.0.1/team/project?nw=abc"
     assert sent == [("team", "project", "metricsbus GRPO")]
 

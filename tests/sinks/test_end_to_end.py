@@ -51,6 +51,8 @@ def launch(kind, folder, mode):
     kept.mkdir(exist_ok=True)
     os.environ.update(TENSORBOARD_LOGGING_DIR=str(kept / "runs"))
     trainer = build(kind, output)
+    if getattr(trainer.args, "logging_dir", None):  # before transformers 5
+        trainer.args.logging_dir = str(kept / "runs")
     with offline_wandb(kept), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if mode == "evaluate":

@@ -82,7 +82,7 @@ def predict_only(folder):
     sink.write(Entry(step=0, split="test", time=0, metrics=metrics, samples=[{"prompt": "p"}]))
     sink.close()
     reporter = next(callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "tb_writer"))
-    return reporter.tb_writer, reporter.logging_dir
+    return reporter.tb_writer, getattr(reporter, "logging_dir", None)
 
 
 def test_predict_without_train_writes_under_the_output_dir_and_leaves_the_reporter_alone(tmp_path):
