@@ -54,7 +54,7 @@ class Batches:
     def remove_unused_columns(self, remove: Method, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         reduced = remove(dataset, *args, **kwargs)
         if reduced is not dataset:
-            self._session.whole_datasets[reduced] = dataset
+            self._session.learned.whole_datasets[reduced] = dataset
         return reduced
 
     def get_batch_samples(self, fetch: Method, iterator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ class Batches:
         collector = self._session.collectors[-1]
         for number, (data, collector.batch) in enumerate(self._follower(loader)()):
             if number == 1:  # the ranks have just gathered their losses, so they are all here
-                self._session.meet()
+                self._session.attempts.meet()
             yield data
         collector.batch = None
 
@@ -87,7 +87,7 @@ class Batches:
 
     def _follower(self, loader: Any) -> Follower:
         session, own = self._session, getattr(loader, "dataset", None)
-        whole = next((whole for reduced, whole in session.whole_datasets.items() if reduced is own), None)
+        whole = next((whole for reduced, whole in session.learned.whole_datasets.items() if reduced is own), None)
         pad_token_id, setup = getattr(self._adapter.tokenizer, "pad_token_id", None), session.setup
         return Follower(loader, setup.ranks, setup.notices, pad_token_id, whole, _users_columns(setup))
 
@@ -106,7 +106,7 @@ class Batches:
         batch, slice_by = collector.batch, session.setup.slice_by
         if batch is not None and slice_by is not None:
             session.setup.has_column(batch, slice_by)  # an unknown column is an error even if nothing is sliced
-        session.write_unlogged()
+        session.outputs.write_unlogged()
         is_checked, phase.check_next = phase.check_next, False
         # This must match on all ranks, or the gathers deadlock.
         adapter.may_stay_local = session.check.has_passed and not (is_checked or session.settings.audit)

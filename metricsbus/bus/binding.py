@@ -1,9 +1,11 @@
 """One call of ``train``, ``evaluate`` or ``predict``: tells the session what the trainer is doing."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from metricsbus.adapters.choose import choose
 from metricsbus.adapters.timing import timing
@@ -32,7 +34,7 @@ class Binding:
     def __init__(self, trainer: Any, session: Session) -> None:
         self._trainer, self._session = trainer, session
         self._adapter = choose(trainer, session.settings.adapter, session.collectors, session.check.failures)
-        self._values = TrainerValues(trainer, self._adapter, session.not_means, session.settings.audit)
+        self._values = TrainerValues(trainer, self._adapter, session.learned.not_means, session.settings.audit)
         self._batches = Batches(trainer, session, self._adapter, self._values)
         self._pooling = Pooling()
         self._stack = ExitStack()
@@ -91,7 +93,7 @@ class Binding:
 
     def predict(self, predict: Method, /, *args: Any, **kwargs: Any) -> Any:
         output = predict(*args, **kwargs)
-        self._session.write_unlogged()
+        self._session.outputs.write_unlogged()
         return output
 
     def evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,14 +107,24 @@ class Binding:
     def _evaluated(self, loop: Method, args: Any, kwargs: Any, is_stock: bool) -> Any:
         session, name = self._session, "dataloader"
         prefix = argument(loop, "metric_key_prefix", args, kwargs, "eval")
-        if args or name in kwargs:
-            loader = Tracked(untracked(args[0] if args else kwargs[name]), self._batches.evaluation_pass)
+        given = untracked(args[0] if args else kwargs.get(name))
+        if isinstance(given, DataLoader) or (is_stock and given is not None):  # a subclass's loop may take anything
+            loader = Tracked(given, self._batches.evaluation_pass)
             args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
-        with session.evaluating(prefix) as phase:
+        users_keys: set[str] = set()
+
+        def compute_metrics(compute: Method, /, *args: Any, **kwargs: Any) -> Any:
+            values = compute(*args, **kwargs)
+            users_keys.update(values if isinstance(values, Mapping) else ())
+            return values
+
+        with session.evaluating(prefix) as phase, wrapped(self._trainer, compute_metrics=compute_metrics):
             output = loop(*args, **kwargs)
             if not phase.has_inner_loop:
                 metrics = getattr(output, "metrics", None)
-                session.end_evaluation({} if metrics is None else metrics, self._pooling, replaces_loss=is_stock)
+                # The Trainer logs a "loss" from compute_metrics in place of its own.
+                replaces_loss = is_stock and "loss" not in users_keys
+                session.end_evaluation({} if metrics is None else metrics, self._pooling, replaces_loss)
         return output
 
     def _on_train_begin(self, event: Method, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +134,7 @@ class Binding:
         return event(*args, **kwargs)
 
     def _on_step_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
-        self._session.meet()
+        self._session.attempts.meet()
         return event(*args, **kwargs)
 
     def _on_epoch_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +169,7 @@ class Binding:
         if is_due or ("train_runtime" in logs and "total_flos" in logs):
             result: Result | None = session.end_training_window(logs, is_summary=not is_due)
         else:
-            result = session.waiting_for(logs)
+            result = session.outputs.reported_by(logs)
         outer, self._being_logged = self._being_logged, result
         self._values.note_given(logs if result is None else result.offered)
         try:
@@ -172,7 +184,7 @@ class Binding:
             self._values.keep_for_the_window(logs, self._session.phase.tally)
         else:
             theirs = self._values.settle(logs, result)
-            self._session.added_keys -= theirs
+            self._session.learned.added_keys -= theirs
             if self._is_scheduled and not result.evaluating:
                 self._last_values = {key: logs[key] for key in theirs if key in logs}
         return log(logs, *args, **kwargs)
@@ -180,7 +192,7 @@ class Binding:
     def _on_log(self, event: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
         """The record is written first, so that it has the log even if a reporter raises."""
         outputs, (result, self._being_logged) = self._session.outputs, (self._being_logged, None)
-        entry = self._session.write(logs, result)
+        entry = outputs.write(logs, result, self._session.phase.split)
         try:
             return self._after_our_writes(event, args, state, control, logs, **kwargs)
         finally:

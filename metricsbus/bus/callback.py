@@ -97,7 +97,7 @@ class MetricsBus(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if (session := self._serving(state)) is not None and not session.is_open:
-            session.log_between_calls(logs or {})
+            session.outputs.write_between_calls(logs or {})
 
     @property
     def _session(self) -> Session | None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from metricsbus.entry import Example
 from metricsbus.notices import Notices
+from metricsbus.recording.cells import read_cell
 from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.open_rows import Done
 from metricsbus.recording.render import Renderer, is_number
 from metricsbus.store.attempt import Attempt
-from metricsbus.store.writer import ExampleWriter
+from metricsbus.store.writer import ExampleWriter, Make
 
 #: The built-in columns that hold text, and those whose short labels are kept even when text is not.
 _TEXTS, _LABELS = ("prompt", "completion", "chosen", "rejected"), ("finish_reason", "slice")
@@ -52,19 +53,28 @@ class Examples:
             return
         attempt, writer = self._open
         for done in finished:
-            make = partial(
-                _examples, self._renderer, done, split, evaluation_label(attempt, evaluation), self.keep == "text"
-            )
-            writer.add(make, len(done.places), done.rows.nbytes * len(done.places) // max(done.rows.real, 1))
+            writer.add(self._maker(done, split, evaluation_label(attempt, evaluation)), len(done.places), _size(done))
 
-    def checkpoint(self, step: int) -> None:
-        if self._open is not None:
+    def checkpoint(self, step: int, unused: Done | None) -> None:
+        """The ``unused`` completions are in the logs already, but a run that resumes here will never train on them."""
+        if self._open is None:
+            return
+        if unused is None:
             self._open[1].checkpoint(step)
+        else:
+            self._open[1].checkpoint(step, self._maker(unused, "train", None), _size(unused))
 
     def close(self) -> None:
         opened, self._open, self._early = self._open, None, []
         if opened is not None:
             opened[1].close()
+
+    def _maker(self, done: Done, split: str, evaluation: str | None) -> Make:
+        return partial(_examples, self._renderer, done, split, evaluation, self.keep == "text")
+
+
+def _size(done: Done) -> int:
+    return done.rows.nbytes * len(done.places) // max(done.rows.real, 1)
 
 
 def _examples(
@@ -80,7 +90,7 @@ def _examples(
     redact = renderer.redactor() if with_text else str
     examples = []
     for place in done.places:
-        raw = {name: column[place] for name, (column, _) in columns.items()}
+        raw = {name: read_cell(column, place) for name, (column, _) in columns.items()}
         cells: dict[str, Any] = {}
         if with_text:
             try:

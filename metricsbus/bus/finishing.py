@@ -1,8 +1,6 @@
 """From a window's merged table to its logged values and its alerts."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from metricsbus.bus.phase import STEP_LOSS
 from metricsbus.bus.result import Part
@@ -10,12 +8,9 @@ from metricsbus.bus.self_check import SelfCheck
 from metricsbus.bus.trainer_values import add_reweighted
 from metricsbus.collector import Setup
 from metricsbus.measures import timing
-from metricsbus.measures.alert_rules import UNLOGGED
 from metricsbus.measures.declared import finish
-from metricsbus.observations.correct import Correct, deciding_function
 from metricsbus.observations.timing import Timing
 from metricsbus.recording.logs import Logs
-from metricsbus.recording.samples import Row, highest_kl
 from metricsbus.recording.statistics import Table
 
 #: The training loss is among the Trainer's own keys because the optimizer saw that one.
@@ -49,28 +44,3 @@ def add_time(logs: Logs, by_rank: Mapping[int, Timing], diagnostics: frozenset[s
         for key, value in values.items():
             if key not in logs:
                 logs.put(key, value, count)
-
-
-def watched(logs: Logs, table: Table) -> dict[str, float]:
-    """What the alerts read: the logged values, and some that are kept for them alone."""
-    means = {name: state.value("mean") for (name, _, _), state in table.by_name().items() if name.startswith(UNLOGGED)}
-    return {**logs, **{name: mean for name, mean in means.items() if mean is not None}}
-
-
-def row_with_highest_kl(rows: Sequence[Row]) -> dict[str, Any] | None:
-    row = highest_kl(rows) if rows else None
-    if row is None or math.isnan(row.candidate.kl) or not row.origin:
-        return None
-    return {**row.cells, **row.origin, "kl": row.candidate.kl}
-
-
-def rule_for_right(correct: Correct, functions: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """The reward function that says what is right, and what to tell a user who has not chosen."""
-    deciding = deciding_function(correct, functions)
-    if correct is not None or len(functions) < 2:
-        return deciding, None
-    what = "its total reward" if deciding is None else f"its reward from {deciding!r}"
-    return deciding, (
-        f"a completion counts as right, in pass_at_k and groups/*, when {what} is above 0. "
-        f"To choose, pass MetricsBus(correct=...) with a function, or one of {', '.join(map(repr, functions))}."
-    )

@@ -1,66 +1,70 @@
 """Where a log goes on the main process: the record first, and then the sinks."""
 
-import sys
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from metricsbus.bus.attempts import Attempts
 from metricsbus.bus.examples import evaluation_label
 from metricsbus.bus.result import Result
 from metricsbus.bus.settings import Settings
 from metricsbus.entry import Entry, Key
 from metricsbus.notices import Notices
+from metricsbus.redaction import REDACTED, Redactor
 from metricsbus.sinks import choose
 from metricsbus.sinks.console import ConsoleSink
 from metricsbus.sinks.dispatch import Dispatcher
-from metricsbus.store.attempt import Attempt, root_of
-from metricsbus.store.record import Record, Resume
 
 
 class Outputs:
-    def __init__(self, settings: Settings, notices: Notices, is_main: bool) -> None:
-        self._settings, self._notices, self.is_main = settings, notices, is_main
+    def __init__(self, trainer: Callable[[], Any], settings: Settings, notices: Notices, attempts: Attempts) -> None:
+        self._trainer, self._settings, self._notices, self._attempts = trainer, settings, notices, attempts
         self._dispatcher: Dispatcher | None = None
-        self._record: tuple[Path, Record] | None = None
-        #: What the running call's logs belong to. Only the main process has it.
-        self.attempt: Attempt | None = None
+        #: An evaluation that has not been logged, with the trainer's dict of its values.
+        self.unlogged: tuple[Result, Mapping[str, Any]] | None = None
 
-    def open(self, trainer: Any) -> None:
+    def open(self) -> None:
         if self._dispatcher is None:  # on every rank, so that they all raise if a package is missing
-            sinks = [*choose.from_trainer(trainer), *self._settings.sinks]
+            sinks = [*choose.from_trainer(self._trainer()), *self._settings.sinks]
             sinks += [ConsoleSink()] if self._settings.console else []
-            self._dispatcher = Dispatcher(sinks if self.is_main else [], self._notices)
+            self._dispatcher = Dispatcher(sinks if self._attempts.is_main else [], self._notices)
 
-    def record_in(self, output_dir: str) -> Record:
-        if self._record is None or self._record[0] != root_of(output_dir):
-            if self._record is not None:
-                self._record[1].close()
-            self._record = root_of(output_dir), Record(output_dir, self._notices)
-        return self._record[1]
+    def reported_by(self, logs: Mapping[str, Any]) -> Result | None:
+        """The evaluation that this log reports, if any. It may be the user's own, between a loop and its log."""
+        if self.unlogged is None or not any(str(key).startswith(self.unlogged[0].own.prefix) for key in logs):
+            return None
+        return self.unlogged[0]
 
-    @property
-    def record(self) -> Record:
-        assert self._record is not None
-        return self._record[1]
-
-    def begin_training(self, output_dir: str, config: Mapping[str, Any], resume: Resume | None) -> None:
-        self.attempt = self.record_in(output_dir).begin_training(config, resume)
-
-    def begin_evaluation(self, output_dir: str, config: Mapping[str, Any]) -> None:
-        self.attempt = self.record_in(output_dir).begin_evaluation(config)
-
-    def say(self, message: str) -> None:
-        if self.is_main:
-            tqdm.write(f"metricsbus: {message}", file=sys.stderr)
-
-    def write(self, step: int, split: str, logs: Mapping[str, Any], result: Result | None) -> Entry:
-        assert self.attempt is not None
-        entry = _entry(step, split, logs, result)
-        self.record.write(entry, evaluation_label(self.attempt, result.evaluation if result else None))
+    def write(self, logs: Mapping[str, Any], result: Result | None, split: str = "train") -> Entry | None:
+        """Put a log in the record. ``split`` is for one that ends no window."""
+        if self.unlogged is not None and self.unlogged[0] is result:
+            self.unlogged = None
+        if (attempt := self._attempts.for_a_log()) is None:
+            return None
+        step = self._trainer().state.global_step if result is None else result.step
+        entry = _entry(step, split, _plain(logs, self._redacted), result)
+        self._attempts.record.write(entry, evaluation_label(attempt, result.evaluation if result else None))
         return entry
+
+    def write_unlogged(self) -> None:
+        """The Trainer does not log a prediction, and a subclass may not log an evaluation."""
+        if self.unlogged is not None:
+            (result, metrics), epoch = self.unlogged, self._trainer().state.epoch
+            self.send(self.write(metrics if epoch is None else {**metrics, "epoch": epoch}, result))
+
+    def write_between_calls(self, logs: Mapping[str, Any]) -> None:
+        try:
+            self.send(self.write(logs, None))
+        finally:
+            self.close()
+
+    def _redacted(self, text: str) -> str:
+        """For text in a log, which a callback or ``compute_metrics`` may put there."""
+        try:
+            return Redactor(self._settings.redact)(text)
+        except Exception as error:
+            self._notices.warn("redact/log", f"redacting a log's text raised {type(error).__name__}; it is withheld.")
+            return REDACTED
 
     def send(self, entry: Entry | None) -> None:
         if entry is not None and self._dispatcher is not None:
@@ -71,17 +75,15 @@ class Outputs:
             self._dispatcher.settle()
 
     def close(self) -> None:
-        self.attempt = None
         try:
-            if self._record is not None:
-                self.record.close()
+            self.write_unlogged()
+            self._attempts.close()
         finally:
             if self._dispatcher is not None:
                 self._dispatcher.close()
 
 
-def _entry(step: int, split: str, logs: Mapping[str, Any], result: Result | None) -> Entry:
-    metrics = _plain(logs)
+def _entry(step: int, split: str, metrics: Mapping[str, Any], result: Result | None) -> Entry:
     exactness = dict.fromkeys(metrics, "trainer")
     if result is None:
         return Entry(step=step, split=split, time=time.time(), metrics=metrics, exactness=exactness)
@@ -122,14 +124,16 @@ def _entry(step: int, split: str, logs: Mapping[str, Any], result: Result | None
     )
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, redact: Callable[[str], str], depth: int = 0) -> Any:
     """A log may hold anything. This gives JSON types, and of any other object its type's name."""
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float):
         return value
+    if type(value) is str:
+        return redact(value)
     if depth < 8 and isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {str(key): _plain(item, redact, depth + 1) for key, item in value.items()}
     if depth < 8 and isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
+        return [_plain(item, redact, depth + 1) for item in value]
     if depth < 8 and callable(getattr(value, "tolist", None)):
-        return _plain(value.tolist(), depth + 1)
+        return _plain(value.tolist(), redact, depth + 1)
     return f"<{type(value).__name__}>"

@@ -117,5 +117,5 @@ class _StockObjective:
 
     def __call__(self, metrics: dict[str, float]) -> float:
         session = self.session_of(self.trainer)
-        added = () if session is None else session.added_keys
+        added = () if session is None else session.learned.added_keys
         return default_compute_objective({key: value for key, value in metrics.items() if key not in added})

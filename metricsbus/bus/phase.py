@@ -21,9 +21,13 @@ STEP_LOSS = "~step_loss"
 
 
 class Phase:
-    def __init__(self, collector: Collector, split: str = "train", evaluation: int | None = None) -> None:
+    def __init__(
+        self, collector: Collector, split: str = "train", evaluation: int | None = None, first_step: int = 0
+    ) -> None:
         self.collector, self.split, self.evaluation = collector, split, evaluation
         self.evaluating = evaluation is not None
+        #: In training: the step after which it began, and its number within this call of ``train``.
+        self.first_step, self.number = first_step, 1
         #: What all ranks had seen by their last exchange, or by the checkpoint that the run resumed from.
         self.table = Table()
         self.rows: list[samples.Row] = []
@@ -38,6 +42,13 @@ class Phase:
         self.has_inner_loop = False
         #: This rank's tokens through the loss.
         self.own_tokens = 0.0
+
+    def next_window(self, step: int) -> "Phase":
+        window = Phase(self.collector, first_step=step)
+        window.number = self.number + 1
+        # Checks thin out, to windows 1, 2, 4, 8 and so on: at the first step many values are trivially 0.
+        window.check_next = window.number.bit_count() == 1
+        return window
 
     def note_loss(self, loss: Tensor) -> None:
         collector = self.collector

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from metricsbus.adapters.protocol import Adapter
+from metricsbus.collector import Setup
 from metricsbus.measures.declared import DIAGNOSTICS
+from metricsbus.notices import Notices
 from metricsbus.observations.correct import Correct
 from metricsbus.recorder import check_table_arguments
+from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.rows import RESERVED
 from metricsbus.sinks.base import Sink
 
@@ -51,6 +54,19 @@ class Settings:
             )
         if taken := [name for name in self.columns if name in RESERVED]:
             raise ValueError(f"columns: a sample row has its own {taken[0]!r}; rename that dataset column to show it.")
+
+    def setup(self, ranks: Ranks, notices: Notices) -> Setup:
+        return Setup(
+            ranks,
+            notices,
+            slice_by=self.slice_by,
+            max_samples=self.max_samples,
+            columns=self.columns,
+            diagnostics=self.diagnostics,
+            correct=self.correct,
+            stores=self.keep is not None and ranks.leads_its_shard,
+            checks_columns=True,
+        )
 
     def kept(self, method: str | None) -> str | None:
         """What the store keeps. SFT's text is all in its dataset, and a run without tables expects none on disk."""

@@ -61,7 +61,8 @@ def add_reweighted(logs: Logs, table: Table, not_means: set[str]) -> set[str]:
     """Add the trainer's keys that we have not measured. Gives all keys of ``logs`` that stand for one of its own."""
     replacing = set()
     for (name, _, _), state in table.by_name().items():
-        if not name.startswith(_WEIGHTED):
+        # TRL keeps no list of its losses, so a list of that name is the user's, and no loss of ours stands for it.
+        if not name.startswith(_WEIGHTED) or name == f"{_WEIGHTED}loss":
             continue
         key = name.removeprefix(_WEIGHTED)
         if key in table.reductions or (key in logs and is_the_trainers(key)):

@@ -43,6 +43,14 @@ class Column:
         return True
 
 
+def read_cell(column: Column, place: int) -> Any:
+    """A cell that cannot be worked out, such as a dataset's damaged picture, says so instead of ending the run."""
+    try:
+        return column[place]
+    except Exception as error:
+        return f"[unreadable: {type(error).__name__}]"
+
+
 class Listed(Column):
     def __init__(self, cells: Sequence[Any]) -> None:
         self._cells = list(cells)

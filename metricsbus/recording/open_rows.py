@@ -35,8 +35,8 @@ class _Scattered(Column):
 class _Rollout:
     """Its rows wait for the loss, which gives them their step, their KL and their token view."""
 
-    def __init__(self, rows: Rows, step: int) -> None:
-        self.rows, self.step = rows, step
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
         self.places = {ident: place for place, ident in enumerate(rows.ids[: rows.real])}
         self.unstored = set(self.places.values())
         #: Whether a log has had the chance to show these rows.
@@ -68,7 +68,7 @@ class OpenRows:
             self._open.append(own := rows)
         if own.first_uses is not None and (self._rollout is None or self._rollout.rows is not own):
             self._end_rollout()
-            self._rollout = _Rollout(own, step)
+            self._rollout, own.made_at = _Rollout(own), step
 
     def use(self, ids: Sequence[int], tokens: HostTokens | None, step: int) -> None:
         """These completions have gone through the loss."""
@@ -110,8 +110,15 @@ class OpenRows:
         self._close_open(step)
         rollout = self._rollout
         if rollout is not None and not (rollout_goes_on and len(rollout.unstored) < len(rollout.places)):
-            self._store_rollout(list(rollout.unstored), rollout.step)
+            self._store_rollout(list(rollout.unstored), rollout.rows.made_at)
         return self.end_microbatch(step)
+
+    def unused(self) -> Done | None:
+        """The completions that still wait for the loss."""
+        rollout = self._rollout
+        if rollout is None or not rollout.unstored:
+            return None
+        return Done(rollout.rows, sorted(rollout.unstored), rollout.rows.made_at)
 
     def _close_open(self, step: int) -> None:
         repeats: dict[int, int] = {}
@@ -158,10 +165,10 @@ class OpenRows:
             return
         if not rollout.offered or rollout.rows.recent_uses:
             self.samples.add(replace(rollout.rows), only_for_kl=rollout.offered)
-        rollout.offered, rollout.rows.recent_uses = True, {}
+        rollout.offered, rollout.rows.recent_uses, rollout.rows.kl = True, {}, None
 
     def _end_rollout(self) -> None:
         if (rollout := self._rollout) is not None:
             self._offer_rollout()
-            self._store_rollout(list(rollout.unstored), rollout.step)
+            self._store_rollout(list(rollout.unstored), rollout.rows.made_at)
             self._just_used = []

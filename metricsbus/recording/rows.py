@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metricsbus.recording.cells import Column, HostTokens, Tokens
+from metricsbus.recording.cells import Column, HostTokens, Tokens, read_cell
 
 #: A stored row has these fields of its own.
 RESERVED = ("format", "step", "split", "time", "tokens")
@@ -88,9 +88,10 @@ class Rows:
         return named
 
     def table_cells(self, place: int, with_scores: bool) -> dict[str, Any]:
-        cells = {name: column[place] for name, (column, _) in self.columns().items()}
+        cells = {name: read_cell(column, place) for name, (column, _) in self.columns().items()}
         for name, (tokens, first) in self.scored.items() if with_scores else ():
-            cells[name] = cells[name]._replace(scores=tokens.scores(first + place))
+            if isinstance(cell := cells[name], Tokens):
+                cells[name] = cell._replace(scores=tokens.scores(first + place))
         use = (self.first_uses or {}).get(place) if with_scores else None
         if use is not None and isinstance(cells.get("completion"), Tokens):
             cells["completion"] = _with_scores(cells["completion"], use.tokens.scores(use.sequence))

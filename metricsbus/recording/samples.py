@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metricsbus.observations.batch import SEQUENCE_BIT
+from metricsbus.recording.cells import read_cell
 from metricsbus.recording.rows import Rows
 
 #: Rows are weeded out once this many batches of them are held, or this many bytes.
@@ -35,7 +36,7 @@ class Row(NamedTuple):
     candidate: Candidate
     id: int
     cells: dict[str, Any]
-    #: For a row with a KL: the ``step`` that had it, and the ``prompt_id``.
+    #: For a row with a KL: the ``step`` and the ``prompt_id`` by which the store knows it.
     origin: Mapping[str, Any] = {}
     images: Sequence[bytes] = ()
 
@@ -151,14 +152,14 @@ class SampleBuffer:
     def _read(self, rows: Rows, place: int, candidate: Candidate) -> Row:
         origin = {}
         if not math.isnan(candidate.kl) and "prompt_id" in rows.stored:
-            origin = {"step": rows.peak_kl(place)[1], "prompt_id": rows.stored["prompt_id"][place]}
+            origin = {"step": rows.step_of(place), "prompt_id": read_cell(rows.stored["prompt_id"], place)}
         return Row(candidate, rows.ids[place], rows.table_cells(place, self._with_scores), origin)
 
 
 def _candidates(rows: Rows, only_for_kl: bool) -> list[Candidate]:
     size, places = rows.unit_size, range(rows.real)
     units = [rows.ids[place] // size * size for place in places]
-    kls = [rows.peak_kl(place)[0] if rows.recent_uses else math.nan for place in places]
+    kls = [rows.peak_kl(place) if rows.first_uses is not None else math.nan for place in places]
     if only_for_kl:
         return [Candidate(unit, size, NEVER_DRAWN, math.nan, math.nan, kl) for unit, kl in zip(units, kls, strict=True)]
     draws = _mixed(units if rows.draws is None else rows.draws[: rows.real])

@@ -1,8 +1,9 @@
 import statistics
 
 import pytest
+from datasets import Dataset, Image
 
-from metricsbus import current
+from metricsbus import current, load_run
 from tests.support import oracle, stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_has, lines
@@ -112,3 +113,13 @@ def test_grpo_keeps_whole_groups_even_across_ranks(tmp_path):
     ]
     entropy = statistics.fmean(token["entropy"] for token in tokens)
     assert_has(lines(tmp_path, split="train")[0]["metrics"], {"entropy/by_source/y": entropy})
+
+
+def test_a_damaged_picture_in_a_shown_column_costs_only_its_cell(tmp_path):
+    def also(trainer, inputs):
+        trainer.metrics.samples(number=inputs["x"])
+
+    data = Dataset.from_list([row | {"scan": {"bytes": b"no picture", "path": None}} for row in stock.numbers([1, 2])])
+    stock.plain(tmp_path, {"columns": ["scan"]}, data.cast_column("scan", Image()), also=also).evaluate()
+    for rows in (lines(tmp_path, "samples"), load_run(tmp_path, "examples").to_dict("records")):
+        assert [(row["number"], row["scan"][:11]) for row in rows] == [(1, "[unreadable"), (2, "[unreadable")]
