@@ -97,20 +97,7 @@ class Binding:
         return output
 
     def evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Trainer's own, whose ``loss`` is known to be a mean over batches."""
-        return self._evaluated(loop, args, kwargs, is_stock=True)
-
-    def own_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """A subclass's. If it calls another loop, that one is the evaluation."""
-        return self._evaluated(loop, args, kwargs, is_stock=False)
-
-    def _evaluated(self, loop: Method, args: Any, kwargs: Any, is_stock: bool) -> Any:
-        session, name = self._session, "dataloader"
-        prefix = argument(loop, "metric_key_prefix", args, kwargs, "eval")
-        given = untracked(args[0] if args else kwargs.get(name))
-        if isinstance(given, DataLoader) or (is_stock and given is not None):  # a subclass's loop may take anything
-            loader = Tracked(given, self._batches.evaluation_pass)
-            args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
+        """Trainer's own, whose ``loss`` is a mean over batches unless ``compute_metrics`` gives another."""
         users_keys: set[str] = set()
 
         def compute_metrics(compute: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,13 +105,24 @@ class Binding:
             users_keys.update(values if isinstance(values, Mapping) else ())
             return values
 
-        with session.evaluating(prefix) as phase, wrapped(self._trainer, compute_metrics=compute_metrics):
+        with wrapped(self._trainer, compute_metrics=compute_metrics):
+            return self._evaluated(loop, args, kwargs, has_stock_loss=lambda: "loss" not in users_keys)
+
+    def own_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's. If it calls another loop, that one is the evaluation."""
+        return self._evaluated(loop, args, kwargs, has_stock_loss=lambda: False)
+
+    def _evaluated(self, loop: Method, args: Any, kwargs: Any, has_stock_loss: Callable[[], bool]) -> Any:
+        session, name = self._session, "dataloader"
+        prefix = argument(loop, "metric_key_prefix", args, kwargs, "eval")
+        if args or name in kwargs:
+            loader = Tracked(untracked(args[0] if args else kwargs[name]), self._batches.evaluation_pass)
+            args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
+        with session.evaluating(prefix) as phase:
             output = loop(*args, **kwargs)
             if not phase.has_inner_loop:
                 metrics = getattr(output, "metrics", None)
-                # The Trainer logs a "loss" from compute_metrics in place of its own.
-                replaces_loss = is_stock and "loss" not in users_keys
-                session.end_evaluation({} if metrics is None else metrics, self._pooling, replaces_loss)
+                session.end_evaluation({} if metrics is None else metrics, self._pooling, has_stock_loss())
         return output
 
     def _on_train_begin(self, event: Method, *args: Any, **kwargs: Any) -> Any:

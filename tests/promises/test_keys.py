@@ -92,6 +92,14 @@ def test_a_value_of_compute_metrics_wins_over_a_diagnostic_of_that_name(tmp_path
     assert_has(trainer.evaluate(), values, "eval_")
 
 
+def test_a_users_own_loss_takes_the_place_of_the_eval_loss_as_it_does_without_the_bus(tmp_path):
+    trainer = stock.plain(tmp_path)
+    trainer.compute_metrics = lambda _: {"loss": 5.0}
+    assert trainer.evaluate()["eval_loss"] == trainer.predict(trainer.eval_dataset).metrics["test_loss"] == 5
+    assert stock.grpo(tmp_path, rewards=logging({"loss": 50.0})).evaluate()["eval_loss"] == 50
+    assert set(load_run(tmp_path).query("key == 'loss'").exactness) == {"trainer"}
+
+
 def test_10_001_keys(tmp_path):
     values = {f"task {n}": n for n in range(10_001)}
     trainer = stock.grpo(tmp_path, rewards=logging(values), max_steps=1, logging_steps=1)

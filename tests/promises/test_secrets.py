@@ -12,11 +12,11 @@ from datasets import Dataset
 
 from metricsbus import MetricsBus, current, load_run
 from metricsbus.cli import main
-from tests.promises.support import Keeping, constant, saying, spelling_grpo
-from tests.support import tiny
+from tests.promises.support import AfterStep, Keeping, constant, saying, spelling_grpo
+from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.readback import Markup, WandbRun, offline_wandb
-from tests.support.runs import lines
+from tests.support.runs import lines, notices
 
 FROM_ENVIRONMENT, SHAPED, USERS = "madeUpValue4711x", "hf_" + "Zq" * 17, "JaneExample"
 SECRETS = (FROM_ENVIRONMENT, SHAPED, USERS)
@@ -115,6 +115,19 @@ def test_the_stored_config_has_the_arguments_without_their_secrets(tmp_path, mon
     stored = (tmp_path / "metricsbus/run.json").read_text()
     assert "0.125" in stored and trl.__version__ in stored and "run <REDACTED>" in stored
     assert not leaks_in(tmp_path / "metricsbus")
+
+
+def test_text_in_a_log_is_redacted_too(tmp_path, monkeypatch):
+    def redact(text):
+        return text.replace(USERS, "[name]") if text else None
+
+    monkeypatch.setenv("DEMO_API_KEY", FROM_ENVIRONMENT)
+    trainer = stock.plain(tmp_path, {"redact": redact}, max_steps=1)
+    trainer.add_callback(AfterStep(lambda step: trainer.log({"said": COMPLETIONS, "unredactable": ""})))
+    with notices() as heard:
+        trainer.train()
+    logged = lines(tmp_path)[0]["metrics"]
+    assert (logged["said"], logged["unredactable"]) == (SHOWN, "<REDACTED>") and len(heard) == 1
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
