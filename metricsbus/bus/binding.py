@@ -1,7 +1,7 @@
 """One call of ``train``, ``evaluate`` or ``predict``: tells the session what the trainer is doing."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -106,23 +106,26 @@ class Binding:
             return values
 
         with wrapped(self._trainer, compute_metrics=compute_metrics):
-            return self._evaluated(loop, args, kwargs, has_stock_loss=lambda: "loss" not in users_keys)
+            return self._evaluated(loop, args, kwargs, is_stock=True, users_keys=users_keys)
 
     def own_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         """A subclass's. If it calls another loop, that one is the evaluation."""
-        return self._evaluated(loop, args, kwargs, has_stock_loss=lambda: False)
+        return self._evaluated(loop, args, kwargs, is_stock=False)
 
-    def _evaluated(self, loop: Method, args: Any, kwargs: Any, has_stock_loss: Callable[[], bool]) -> Any:
+    def _evaluated(self, loop: Method, args: Any, kwargs: Any, is_stock: bool, users_keys: Container[str] = ()) -> Any:
+        """``users_keys`` are those that ``compute_metrics`` has given by the end of the loop."""
         session, name = self._session, "dataloader"
         prefix = argument(loop, "metric_key_prefix", args, kwargs, "eval")
-        if args or name in kwargs:
-            loader = Tracked(untracked(args[0] if args else kwargs[name]), self._batches.evaluation_pass)
+        given = untracked(args[0] if args else kwargs.get(name))
+        if isinstance(given, DataLoader) or (is_stock and given is not None):  # a subclass's loop may take anything
+            loader = Tracked(given, self._batches.evaluation_pass)
             args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
         with session.evaluating(prefix) as phase:
             output = loop(*args, **kwargs)
             if not phase.has_inner_loop:
                 metrics = getattr(output, "metrics", None)
-                session.end_evaluation({} if metrics is None else metrics, self._pooling, has_stock_loss())
+                replaces_loss = is_stock and "loss" not in users_keys
+                session.end_evaluation({} if metrics is None else metrics, self._pooling, replaces_loss)
         return output
 
     def _on_train_begin(self, event: Method, *args: Any, **kwargs: Any) -> Any:
