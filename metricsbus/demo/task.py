@@ -37,7 +37,8 @@ def rows(method: str, seed: int) -> list[dict[str, Any]]:
         answer = letter * length if source == "times" else _LETTERS[start : start + length]
         slip = rng.randrange(length)
         other = rng.choice(_LETTERS.replace(answer[slip], ""))
-        wrong = rng.choice([answer[:-1], answer + other, answer[:slip] + other + answer[slip + 1 :]])
+        # Of the same length, since an untrained model gains on every token, and so would favour the longer side.
+        wrong = answer[:slip] + other + answer[slip + 1 :]
         row = {"prompt": f"{length} {source} {letter}:", "source": source}
         made.append(row | ({"chosen": answer, "rejected": wrong} if method == "dpo" else {"answer": answer}))
     return made
