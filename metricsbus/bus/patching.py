@@ -100,7 +100,8 @@ def _patch(cls: type, name: str, handler: Handler) -> None:
 
 
 def _with_subclasses(cls: type) -> list[type]:
-    return [cls, *(found for subclass in type.__subclasses__(cls) for found in _with_subclasses(subclass))]
+    subclasses: list[type] = cls.__subclasses__()
+    return [cls, *(found for subclass in subclasses for found in _with_subclasses(subclass))]
 
 
 def _logging(trainer: Any, log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
