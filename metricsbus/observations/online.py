@@ -173,7 +173,7 @@ class QueuedRollouts(Observation):
 
     completions: Completions
     groups: Sequence[int]
-    totals: Sequence[float]
+    totals: Sequence[float | None]
     advantages: Sequence[float]
 
     def __len__(self) -> int:
