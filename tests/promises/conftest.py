@@ -3,9 +3,9 @@ import gc
 import pytest
 
 
-@pytest.fixture
-def quick_collections():
-    """Hides what exists already from the garbage collector. Going through all the imports takes it most of a second."""
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Every `train()` collects garbage, and going through all the imports would be most of a tiny run's time."""
     gc.freeze()
     yield
     gc.unfreeze()

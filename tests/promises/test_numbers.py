@@ -169,7 +169,6 @@ def test_a_bare_evaluation_loop_gives_exact_values(tmp_path):
     assert_has(output.metrics, oracle.dpo(tiny.model(), tiny.model(1), list(trainer.eval_dataset)), "eval_")
 
 
-@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("eval_strategy", ["no", "epoch"])
 def test_a_search_picks_the_trial_that_it_picks_without_the_bus_and_each_has_a_record(eval_strategy, tmp_path):
     import optuna

@@ -182,7 +182,6 @@ def tensor_bytes():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick_collections")
 def test_the_tensors_held_for_a_long_window_stop_growing(tmp_path):
     def rollout(prompts, trainer):
         return stock.scripted_rollout(prompts, trainer) | {"completion_ids": [[3] * 16_000 for _ in prompts]}

@@ -105,7 +105,6 @@ def test_a_callback_may_copy_the_trainer(make, tmp_path):
     assert lines(tmp_path) == before
 
 
-@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("make", [stock.plain, stock.dpo, stock.grpo], ids=["plain", "dpo", "grpo"])
 def test_a_bus_that_is_kept_does_not_keep_the_model(make, tmp_path):
     bus = MetricsBus()
