@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 from metricsbus.store.attempt import Attempt
-from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS
+from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS, UNUSED
 from metricsbus.store.journal import ranks_with_journals, read_journal
 from metricsbus.store.parts import list_parts, without_merged
 
@@ -12,7 +12,7 @@ from metricsbus.store.parts import list_parts, without_merged
 def bytes_used(attempt: Attempt) -> float:
     """The size of the ancestry's files. Ranks whose files are on another disk are taken to have written as much."""
     sizes: Counter[str] = Counter()
-    for directory in (EXAMPLES, TEXTS, IMAGES):
+    for directory in (EXAMPLES, UNUSED, TEXTS, IMAGES):
         for part in without_merged(list_parts(attempt.folder / directory)):
             with suppress(FileNotFoundError):  # another rank is setting it aside
                 sizes[part.attempt] += part.path.stat().st_size

@@ -64,7 +64,7 @@ def rewind(attempt: Attempt) -> None:
     if attempt.manifest.ancestry[-1].trained:
         rewinder.rewind_lines(names.METRICS)
         rewinder.rewind_lines(names.SAMPLES)
-        for directory in (names.JOURNALS, names.TEXTS, names.IMAGES):
+        for directory in (names.JOURNALS, names.UNUSED, names.TEXTS, names.IMAGES):
             rewinder.rewind_whole_files(directory)
         rewinder.rewind_examples()
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from metricsbus.entry import Example
 from metricsbus.store import parquet, rows
-from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS
+from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS, UNUSED
 from metricsbus.store.parts import Part, example_ids, list_parts
 
 #: Rows are written early once they take this much memory.
@@ -31,12 +31,12 @@ class Shard:
         self._folder, self._attempt, self._rank = folder, attempt, rank
         self._stored = _StoredHashes([folder / TEXTS, folder / IMAGES], attempts)
         # In the order written: a reader must find the text of every example that it can see.
-        self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: []}
+        self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: [], UNUSED: []}
         #: The batches that each buffer covers.
         self._starts: dict[str, int] = {}
-        self._stop = 0
+        self._stops: dict[str, int] = {}
         #: The files that may yet be merged, oldest first, each with the number of merges behind it.
-        self._mergeable: dict[str, list[tuple[Part, int]]] = {kind: [] for kind in self._buffers}
+        self._mergeable: dict[str, list[tuple[Part, int]]] = {IMAGES: [], TEXTS: [], EXAMPLES: []}
         self.buffered_bytes = 0
         self.buffered_rows = 0
         self.written_bytes = 0
@@ -45,12 +45,12 @@ class Shard:
     def is_full(self) -> bool:
         return self.buffered_bytes >= BUFFER_BYTES
 
-    def add(self, batch: int, examples: Sequence[Example]) -> None:
-        """Batch numbers must rise."""
+    def add(self, batch: int, examples: Sequence[Example], directory: str = EXAMPLES) -> None:
+        """Batch numbers must rise. A batch for ``UNUSED`` is to have a file of its own, so flush after it."""
         tables = rows.to_tables(examples, example_ids(self._attempt, self._rank, batch, len(examples)))
         if not self.buffered_rows:
             self._stored.read_new_files()
-        new = {EXAMPLES: tables.examples}
+        new = {directory: tables.examples}
         if texts := self._stored.add(tables.texts):
             new[TEXTS] = rows.texts_table({digest: tables.texts[digest] for digest in texts})
         if images := self._stored.add(tables.images):
@@ -59,24 +59,25 @@ class Shard:
             if not self._buffers[kind]:
                 self._starts[kind] = batch
             self._buffers[kind].append(table)
+            self._stops[kind] = batch + 1
             self.buffered_bytes += table.get_total_buffer_size() + _BYTES_A_COLUMN * table.num_columns
-        self._stop = batch + 1
-        self.buffered_rows += len(examples)
+        self.buffered_rows += len(examples) if directory == EXAMPLES else 0
 
     def flush(self) -> None:
         """Write what has been added. After an OSError it is still held, for another flush or :meth:`discard`."""
         for kind, tables in self._buffers.items():
             if tables:
-                part = Part(self._attempt, self._rank, self._starts[kind], self._stop, self._folder / kind)
+                part = Part(self._attempt, self._rank, self._starts[kind], self._stops[kind], self._folder / kind)
                 parquet.write_part(self._folder, part, [table.schema for table in tables], tables)
-                self._mergeable[kind].append((part, 0))
+                if kind in self._mergeable:
+                    self._mergeable[kind].append((part, 0))
                 tables.clear()
                 self.written_bytes += part.path.stat().st_size
         self.buffered_bytes = self.buffered_rows = 0
 
     def discard(self) -> None:
         for kind, tables in self._buffers.items():
-            for table in tables if kind != EXAMPLES else ():
+            for table in tables if kind in (TEXTS, IMAGES) else ():
                 self._stored.remove(table["hash"].to_pylist())
             tables.clear()
         self.buffered_bytes = self.buffered_rows = 0

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from metricsbus.store import rows
-from metricsbus.store.folder import EXAMPLES, TEXTS, Link
+from metricsbus.store.folder import EXAMPLES, TEXTS, UNUSED, Link
 from metricsbus.store.journal import first_batch_cut
 from metricsbus.store.parts import Part, batch_id, list_parts, without_merged
 
@@ -102,19 +102,23 @@ def _schema(part: Part) -> pa.Schema:
 def surviving(folder: Path, ancestry: Sequence[Link] | None) -> tuple[list[Part], list[str]]:
     """The run's files of examples, and SQL conditions that leave out any rows in them that a resume has cut.
 
-    A resume sets such rows aside, but not on a node that took no part in it.
+    A resume sets such rows aside, but not on a node that took no part in it. The completions that its checkpoint found
+    unused belong to the run, since its logs count them.
     """
     parts = without_merged(list_parts(folder / EXAMPLES))
     if ancestry is None:
         return parts, []
-    kept, conditions = [], []
+    kept, conditions, unused = [], [], list_parts(folder / UNUSED)
     for link in ancestry:
         for rank, group in groupby((part for part in parts if part.attempt == link.attempt), lambda part: part.rank):
             own = list(group)
             cut = first_batch_cut(folder, link, rank, own)
             kept += [part for part in own if cut is None or part.start < cut]
+            waiting = [part for part in unused if part[:3] == (link.attempt, rank, cut)]
+            kept += waiting
             if cut is not None and cut < own[-1].stop:
-                start, stop = (_literal(batch_id(link.attempt, rank, batch)) for batch in (cut, own[-1].stop))
+                first = waiting[0].stop if waiting else cut
+                start, stop = (_literal(batch_id(link.attempt, rank, batch)) for batch in (first, own[-1].stop))
                 conditions.append(f"example_id NOT BETWEEN {start} AND {stop}")
     return kept, conditions
 
