@@ -204,7 +204,9 @@ def _without_payload(block: Any) -> Any:
 
 
 def _picture(image: Any, images: dict[str, bytes] | None) -> dict[str, Any]:
-    name = hashlib.blake2b(repr(image.size).encode() + image.tobytes(), digest_size=16).hexdigest()
+    # In a GIF or a small PNG, the pixels are only places in a palette.
+    pixels = image.tobytes() + bytes(image.getpalette() or ())
+    name = hashlib.blake2b(repr(image.size).encode() + pixels, digest_size=16).hexdigest()
     if images is not None and name not in images:
         small, encoded = image.convert("RGB"), io.BytesIO()
         small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))

@@ -70,7 +70,8 @@ def _entropy_collapse(history: History, log: Log, share: float) -> str | None:
 
 def _kl_spike(history: History, log: Log, times: float) -> str | None:
     # KL starts at 0, so any rise is a large multiple at first.
-    if "reward" in log and "kl" in log and len(values := history.recent["kl"]) > PATIENCE:
+    # The logs of a reused rollout have no reward, so look for one in any log.
+    if "reward" in history.first and "kl" in log and len(values := history.recent["kl"]) > PATIENCE:
         usual = statistics.median(values[:-1])
         if values[-1] > times * max(usual, values[-2], 0.01):
             return f"KL to the reference jumped to {values[-1]:.3g} from a recent median of {usual:.3g}"

@@ -78,4 +78,4 @@ class Alerts:
 def _quoted(row: Mapping[str, Any]) -> str:
     text = str(row.get("completion", ""))
     shown = text if len(text) <= _MAX_QUOTE else f"{text[:_MAX_QUOTE]}..."
-    return f"the highest was {row['kl']:.3g}, at step {row['step']}, for the completion {shown!r}"
+    return f"the highest was {row['kl']:.3g}, for this completion of step {row['step']}: {shown!r}"
