@@ -44,6 +44,16 @@ class ForwardPasses:
             self._outputs.append(output)
 
 
+def shows_tokens(output: Any, vocabulary: int) -> bool:
+    """Whether a pass gave log-probs or logits.
+
+    Unsloth may give hidden states as ``logits``. Looking a token up in those is an error that CUDA does not survive.
+    """
+    logits = getattr(output, "logits", None)
+    has_logits = isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[-1] >= vocabulary
+    return has_logits or getattr(output, "log_probs", None) is not None
+
+
 def per_token(output: Any, ids: Tensor, counted: Tensor, extras: bool = True) -> dict[str, Tensor]:
     """A pass's values for ``ids`` from the second token on, as the fields of ``Scored``, with no graph."""
     if getattr(output, "log_probs", None) is None:
@@ -66,8 +76,6 @@ def _from_logits(output: Any, ids: Tensor, counted: Tensor, extras: bool) -> dic
     # Before its fused head, TRL works from logits. Its own helpers give the very values that its loss saw.
     from trl.trainer.utils import entropy_from_logits, selective_log_softmax
 
-    if getattr(output, "logits", None) is None:
-        raise ValueError("the model gives neither logits nor log-probs")
     logits, targets = output.logits.detach()[:, -ids.shape[1] : -1], ids[:, 1:]
     values = {"logprobs": selective_log_softmax(logits, targets.clamp(min=0)).masked_fill(counted[:, 1:] == 0, 0)}
     if extras:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,15 +10,20 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from metricsbus.adapters import gathers
-from metricsbus.adapters.forward import ForwardPasses, held, per_token
+from metricsbus.adapters.forward import ForwardPasses, held, per_token, shows_tokens
 from metricsbus.adapters.generic import Generic, inputs_of
 from metricsbus.devices import send
 from metricsbus.layout import IGNORED_LABEL, SequenceLayout
 from metricsbus.measures.dpo_loss import PAIR_LOSSES, pair_losses
 from metricsbus.observations.base import Observation
-from metricsbus.observations.offline import Pairs, RatedPairs, Supervised, Unpaired
+from metricsbus.observations.offline import HiddenSupervised, Pairs, RatedPairs, Supervised, Unpaired
 from metricsbus.observations.tokens import Scored
 from metricsbus.swapping import Wrapper
+
+
+def _predicted(layout: SequenceLayout, counted: Tensor) -> Tensor:
+    """Nothing predicts a row's first token."""
+    return pad(counted[:, 1:], (1, 0)) & layout.mask
 
 
 class _Listening(Generic):
@@ -48,6 +54,8 @@ class _Listening(Generic):
 
     def _next_token_values(self, inputs: dict[str, Any], outputs: list[Any]) -> dict[str, Tensor]:
         """The policy's and the reference's values for every token of a padded batch but the first."""
+        if not outputs or not all(map(self._shows_tokens, outputs)):
+            raise ValueError("the model gives neither logits nor log-probs")
         ids, in_completion = inputs["input_ids"], inputs["completion_mask"]
         values = per_token(outputs[0], ids, in_completion)
         if not self.trainer.precompute_ref_logps:
@@ -55,11 +63,18 @@ class _Listening(Generic):
         self._detached(values["logprobs"])
         return values
 
+    def _shows_tokens(self, output: Any) -> bool:
+        return shows_tokens(output, self._vocabulary)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return getattr(self.tokenizer, "vocab_size", 0)
+
     @staticmethod
     def _scored(layout: SequenceLayout, ids: Tensor, counted: Tensor, values: Mapping[str, Tensor]) -> Scored:
-        """Each value moved to its own token's place. Nothing predicts a row's first token."""
-        mask = pad(counted[:, 1:], (1, 0)) & layout.mask
-        return Scored(layout, ids, mask, **{name: pad(tensor, (1, 0)) for name, tensor in values.items()})
+        """Each value moved to its own token's place."""
+        moved = {name: pad(tensor, (1, 0)) for name, tensor in values.items()}
+        return Scored(layout, ids, _predicted(layout, counted), **moved)
 
     def _completions(self, inputs: dict[str, Any], values: Mapping[str, Tensor]) -> Scored:
         layout = SequenceLayout(inputs["attention_mask"] != 0, len(inputs["input_ids"]))
@@ -150,10 +165,14 @@ class SFT(_Listening):
     def fits(cls, trainer: Any) -> bool:
         return super().fits(trainer) and not hasattr(trainer, "teacher_model")  # distillation has a loss of its own
 
-    def _seen(self, inputs: dict[str, Any], outputs: list[Any]) -> Supervised:
+    def _seen(self, inputs: dict[str, Any], outputs: list[Any]) -> Supervised | HiddenSupervised:
         trainer, batch, labels = self.trainer, self.collector.batch, inputs["labels"]
         layout = batch.layout if batch is not None and batch.layout is not None else SequenceLayout.from_batch(inputs)
         labelled = labels != IGNORED_LABEL
+        outputs = [output for output in outputs if self._shows_tokens(output)]
+        # Unsloth's loss adds nothing to the trainer's lists, so nothing would confirm what we made of a pass.
+        if not outputs or not any(trainer._metrics.values()):  # noqa: SLF001
+            return self._hidden(layout, inputs["input_ids"], labelled)
         output = next((output for output in outputs if getattr(output, "log_probs", None) is not None), outputs[0])
         tokens = self._scored(layout, inputs["input_ids"], labelled, per_token(output, labels, labelled))
         losses = -self._detached(tokens.logprobs)
@@ -168,6 +187,18 @@ class SFT(_Listening):
             is_whole_loss=is_whole_loss,
             end_token=self._end_token(),
         )
+
+    def _hidden(self, layout: SequenceLayout, ids: Tensor, labelled: Tensor) -> HiddenSupervised:
+        is_chunked = self.trainer.args.loss_type == "chunked_nll" and any(self.trainer._metrics.values())  # noqa: SLF001
+        self.collector.setup.notices.warn(
+            "adapter",
+            f"cannot follow {type(self.trainer).__name__}'s loss (it shows no per-token log-probs), so its values are "
+            "its own, re-weighted by batch size, and the rows have no loss."
+            + ' With loss_type="nll" they are exact.'
+            * is_chunked,
+        )
+        tokens = Scored(layout, ids, _predicted(layout, labelled), torch.empty(0))
+        return HiddenSupervised(tokens=tokens, max_length=self._max_length(), end_token=self._end_token())
 
 
 class Reward(_Listening):

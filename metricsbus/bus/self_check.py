@@ -89,7 +89,8 @@ class SelfCheck:
             for stat in measure(seen.as_the_trainer_has_it(), frozenset(), adapter.collector.evaluating):
                 if not stat.name.startswith(keys.DIAGNOSTIC):
                     window.add(stat._replace(batch=stat.batch and with_filler))
-        if adapter.knows_the_keys and window.reductions.keys().isdisjoint(key for key, _ in theirs):
+        ours = set(filter(is_the_trainers, window.reductions))
+        if adapter.knows_the_keys and ours and ours.isdisjoint(key for key, _ in theirs):
             # The passes that we heard may mean anything, so their rows must not be kept either.
             self.failures.update({type(seen): "it logs none of TRL's keys" for seen in heard})
             adapter.collector.rows.discard()

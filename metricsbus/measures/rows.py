@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from metricsbus.content import conversation_counts, is_chat, prompt_id, with_ima
 from metricsbus.layout import SequenceLayout
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch
-from metricsbus.observations.offline import Pairs, RatedPairs, Sequences, Supervised, Unpaired
+from metricsbus.observations.offline import HiddenSupervised, Pairs, RatedPairs, Sequences, Supervised, Unpaired
 from metricsbus.observations.online import (
     Completions,
     GroupRewards,
@@ -29,7 +29,8 @@ Cell = Callable[[int], Any]
 
 
 def on_host(tokens: Scored, **more: torch.Tensor | None) -> HostTokens:
-    scores = {"logprob": tokens.logprobs, "entropy": tokens.entropy, "reference": tokens.ref_logprobs}
+    logprobs = tokens.logprobs if tokens.logprobs.numel() else None
+    scores = {"logprob": logprobs, "entropy": tokens.entropy, "reference": tokens.ref_logprobs}
     return HostTokens(tokens.layout, tokens.ids, tokens.mask, **scores, **more)
 
 
@@ -109,7 +110,7 @@ def _without(end: str, text: Any) -> Any:
     return text.removesuffix(end) if isinstance(text, str) else text
 
 
-def _rows_of(seen: Sequences, texts: _Texts, columns: dict[str, Column], rank: Column, **firsts: int) -> Rows:
+def _rows_of(seen: Sequences, texts: _Texts, columns: dict[str, Column], rank: Column | None, **firsts: int) -> Rows:
     """For each column that is a scored sequence, ``firsts`` says where in the batch its first one is."""
     batch, columns = seen.examples, {"prompt": Computed(texts.prompt), **columns}
     made = Rows(batch.ids, batch.real, columns, stored=texts.stored(*firsts.values()), high=rank, low=rank)
@@ -140,7 +141,7 @@ def _pairs(seen: Pairs) -> Rows:
 
 
 @rows.register
-def _supervised(seen: Supervised) -> Rows:
+def _supervised(seen: Supervised | HiddenSupervised) -> Rows:
     batch, end = seen.examples, seen.end_token
     prompt, completion, messages, text = (
         _original(batch, name) for name in ("prompt", "completion", "messages", "text")
@@ -158,10 +159,13 @@ def _supervised(seen: Supervised) -> Rows:
 
     texts = _Texts(seen, part(prompt, slice(-1)))
     assert seen.lengths is not None
-    losses = seen.tokens.layout.sum(seen.losses, seen.tokens.mask) / seen.lengths
-    answers = texts.completion(part(completion, slice(-1, None)))
-    columns: dict[str, Column] = {"completion": answers, "loss": Numbers(losses), "length": Numbers(seen.lengths)}
-    made = _rows_of(seen, texts, columns, Numbers(-losses), completion=0)
+    columns: dict[str, Column] = {"completion": texts.completion(part(completion, slice(-1, None)))}
+    length: dict[str, Column] = {"length": Numbers(seen.lengths)}
+    if isinstance(seen, Supervised):
+        losses = seen.tokens.layout.sum(seen.losses, seen.tokens.mask) / seen.lengths
+        made = _rows_of(seen, texts, columns | {"loss": Numbers(losses)} | length, Numbers(-losses), completion=0)
+    else:
+        made = _rows_of(seen, texts, columns | length, None)
     made.stored["prompt_id"] = Computed(identity)
     return made
 
@@ -176,7 +180,9 @@ def _unpaired(seen: Unpaired) -> Rows:
         "reward": Numbers(seen.rewards),
         "length": Numbers(seen.lengths),
     }
-    return _rows_of(seen, texts, columns, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)), completion=0)
+    return _rows_of(
+        seen, texts, columns, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)), completion=0
+    )
 
 
 @rows.register
@@ -221,8 +227,12 @@ def _completion_rows(seen: Completions, batch: Batch) -> Rows:
         pictures = images(place)
         return prompt_id(in_dataset(place), pictures) if pictures else prompt_id(prompts[place])
 
-    def count(name: str) -> Computed:
-        return Computed(lambda place: conversation_counts(texts[place])[name])
+    def count(name: str, place: int) -> int:
+        found = conversation_counts(texts[place])[name]
+        if name != "turns" or written is None:
+            return found
+        # With a rollout_func, only the mask tells where the environment spoke.
+        return max(found, int((np.diff(written[place].astype(int), prepend=0) > 0).sum()))
 
     columns: dict[str, Column] = {
         "prompt": prompts,
@@ -230,9 +240,9 @@ def _completion_rows(seen: Completions, batch: Batch) -> Rows:
         "length": Numbers(seen.lengths),
         "finish_reason": Listed(["length" if truncated else "stop" for truncated in reasons]),
     }
-    counts: dict[str, Column] = {name: count(name) for name in conversation_counts(None)}
+    counts: dict[str, Column] = {name: Computed(partial(count, name)) for name in conversation_counts(None)}
     stored: dict[str, Column] = {"prompt_id": Computed(identity)}
-    (columns if seen.tools or any(seen.calls) else stored).update(counts)
+    (columns if seen.tools or any(seen.calls) or written is not None else stored).update(counts)
     user: dict[str, Column] = {name: Listed(values) for name, values in seen.extras.items()}
     return Rows(batch.ids, batch.real, columns, user, stored=stored, generated=frozenset(["completion"]))
 
@@ -289,6 +299,6 @@ def _rollouts(seen: Rollouts) -> Rows:
 def _queued(seen: QueuedRollouts) -> Rows:
     made, totals = _completion_rows(seen.completions, seen.examples), Listed(seen.totals)
     made.built_in |= {"group": Listed(seen.groups), "reward": totals, "advantage": Listed(seen.advantages)}
-    made.stored["correct"] = Listed([total > 0 for total in seen.totals])
+    made.stored["correct"] = Listed([None if total is None else total > 0 for total in seen.totals])
     made.high = made.low = totals
     return made

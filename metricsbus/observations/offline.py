@@ -81,6 +81,17 @@ class Supervised(Sequences):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class HiddenSupervised(Sequences):
+    """The same, with a loss that shows nothing of single tokens. So ``tokens.logprobs`` is empty."""
+
+    tokens: Scored
+    end_token: str = ""
+
+    def __len__(self) -> int:
+        return len(self.tokens.layout)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Unpaired(Sequences):
     """KTO's completions, each of them desirable or not."""
 
