@@ -64,7 +64,7 @@ def _metrics(examples: Examples) -> dict[str, str]:
     cells = [cell for cell, column in examples.columns.items() if column.kind != "text" and cell != "group"]
     metrics = {cell: examples.number(cell) for cell in cells}
     if examples.are_pairs:
-        return metrics | {"accuracy": f"({examples.number('margin')} > 0)::DOUBLE"}
+        return metrics | {"accuracy": examples.is_right}
     if _is_kto(examples):  # a high reward is bad for an undesirable example
         return metrics | {"accuracy": f"({metrics['reward']} * ({metrics['label']} - 0.5) > 0)::DOUBLE"}
     return metrics

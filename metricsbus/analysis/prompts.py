@@ -45,7 +45,7 @@ def verdicts(examples: Examples) -> pa.Table:
 
 def _rounds(examples: Examples, where: str = "true") -> str:
     reward = examples.number("margin" if examples.are_pairs else "reward")
-    rows = examples.in_rounds(f"{examples.number('correct')} AS is_right, {reward} AS reward", where)
+    rows = examples.in_rounds(f"{examples.is_right} AS is_right, {reward} AS reward", where)
     return f"""
         SELECT split, prompt_id, round, round_step AS step, min(example_id) AS example_id, count(*) AS attempts,
             count(is_right) AS judged, count(*) FILTER (is_right > 0) AS "right",
@@ -80,7 +80,8 @@ def histories(examples: Examples, split: str, prompt_ids: Collection[str]) -> di
 
 def attempts_at(examples: Examples, prompt_id: str) -> list[dict[str, Any]]:
     """Every example of one prompt, in the order seen."""
-    numbers = (f"{examples.number(cell)} AS {cell}" for cell in ("reward", "margin", "correct"))
+    numbers = [f"{examples.number(cell)} AS {cell}" for cell in ("reward", "margin")]
+    numbers.append(f"{examples.is_right} AS correct")
     texts = (f"{examples.text(cell)} AS {cell}" for cell in ("prompt", "completion", "chosen", "rejected"))
     query = f"SELECT split, step, {', '.join([*numbers, *texts])} FROM examples WHERE prompt_id = $id"
     return examples.rows(f"{query} ORDER BY split != 'train', split, step, example_id", id=prompt_id)

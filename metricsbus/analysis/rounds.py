@@ -35,6 +35,11 @@ class Examples:
         value = f"try_cast({quoted(self.columns[cell].name) if cell in self.columns else 'NULL'} AS DOUBLE)"
         return f"CASE WHEN isfinite({value}) THEN {value} END"
 
+    @property
+    def is_right(self) -> str:
+        """SQL that gives 1, 0 or NULL. A pair is right if the model prefers its chosen side."""
+        return f"({self.number('margin')} > 0)::DOUBLE" if self.are_pairs else self.number("correct")
+
     def in_rounds(self, selected: str, where: str = "true") -> str:
         """A query for the ``selected`` values of the examples, with the step and the place in time of their round.
 

@@ -31,7 +31,7 @@ def group(prompt, step, rewards, split="train", evaluation=None, **cells):
 
 def pair(prompt, step, margin, split="train", row=None, chosen="good", rejected="bad"):
     sides = {"chosen": content_of(chosen, str), "rejected": content_of(rejected, str)}
-    numbers = {"chosen_reward": margin, "rejected_reward": 0.0, "margin": margin, "correct": margin > 0}
+    numbers = {"chosen_reward": margin, "rejected_reward": 0.0, "margin": margin}
     return [example(prompt, step, split, None, row, **sides, **numbers)]
 
 

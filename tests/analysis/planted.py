@@ -74,7 +74,7 @@ def dpo(path, pairs, epochs=1, text=True):
     for number, (prompt, chosen, rejected, margin) in enumerate(list(pairs) * epochs):
         sides = {"prompt": cell(prompt), "chosen": cell(chosen), "rejected": cell(rejected)}
         cells = {f"{side}_length": len(sides[side].text.split()) for side in ("chosen", "rejected")}
-        cells |= {"margin": margin, "correct": margin > 0} | (sides if text else {})
+        cells |= {"margin": margin} | (sides if text else {})
         identity = {"step": number // 8 + 1, "split": "train", "prompt_id": prompt_id(prompt)}
         examples.append(
             Example(**identity, dataset_row=number % len(pairs), cells=cells, from_dataset=frozenset(sides))

@@ -126,6 +126,13 @@ def test_phrases_that_only_go_with_length_are_left_out(pay, expected, tmp_path):
     assert fmean(map(pay, opened(tmp_path, result["patterns"][0]))) > fmean(map(pay, texts))
 
 
+@pytest.mark.parametrize(("pay", "expected"), [(bool, "length (not empty)"), (lambda text: not text, "length (empty)")])
+def test_saying_nothing_is_called_that(pay, expected, tmp_path):
+    result = explain(grpo(tmp_path, paying(pay, lambda rng: prose(rng) * (rng.random() < 0.9))))
+    assert named(result) == [expected] and f"1. {expected}\n" in screen(result)
+    assert all(map(pay, opened(tmp_path, result["patterns"][0])))
+
+
 def test_one_total_reward_with_several_causes_gives_each_once_and_the_strongest_first(tmp_path):
     def draw(rng, prompt, progress):
         known = rng.random() < 0.2
@@ -367,7 +374,7 @@ def logs(count, metrics, **fields):
 
 def test_trends_gaps_and_alerts(tmp_path):
     rng = random.Random(0)
-    entries = logs(40, lambda step: {"reward": step / 10, "entropy": rng.gauss(1, 0.1), "kl": 1 / step})
+    entries = logs(40, lambda step: {"reward": step / 10, "entropy": rng.gauss(1, 0.03), "kl": 1 / step})
     alert = {"name": "nonfinite", "message": "At step 60, every reward was NaN."}
     gap = {"metrics": {"reward": 0.0}, "counts": {"reward": 0}, "exactness": {"reward": "trainer"}}
     write_run(
@@ -378,6 +385,12 @@ def test_trends_gaps_and_alerts(tmp_path):
     assert (reward["early"], reward["late"]) == pytest.approx((0.25, 3.85))
     assert [one["trend"] for one in (reward, entropy, kl)] == ["rising", "flat", "falling"]
     assert all(text in screen(result) for text in ("step 60", alert["message"], "no value after step 40"))
+
+
+def test_a_large_change_within_the_noise_is_not_called_flat(tmp_path):
+    write_run(tmp_path, {"method": "grpo"}, logs(5, lambda step: {"reward": [0.5, 0.6, 0.9, 0.7, 0.8][step - 1]}), [])
+    result = explain(tmp_path)
+    assert result["numbers"][0]["trend"] == "unclear" and "no clear trend" in screen(result)
 
 
 @pytest.mark.parametrize(

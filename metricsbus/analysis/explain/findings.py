@@ -11,7 +11,7 @@ from metricsbus.analysis.explain.evidence import Groups
 from metricsbus.analysis.explain.examples import Rollouts, Sample
 from metricsbus.analysis.explain.measures import MEASURES
 from metricsbus.analysis.explain.phrases import Phrase
-from metricsbus.analysis.explain.search import Found, Level, search, spread_over
+from metricsbus.analysis.explain.search import NOT_EMPTY, Found, Level, search, spread_over
 from metricsbus.content import cut
 
 _MOST_FINDINGS = 10
@@ -118,7 +118,8 @@ def _finding(sample: Sample, paid: _Paid, rule: dict[str, Any]) -> dict[str, Any
         kind, rule = "phrase", rule | {"regex": pattern.regex()}
     else:
         measure, side = MEASURES[pattern.measure], "at_least" if paid.found.paid else "below"
-        title = measure.title + (" (longer)" if paid.found.paid else " (shorter)") * _is_length(pattern)
+        more, less = ("not empty", "empty") if pattern == NOT_EMPTY else ("longer", "shorter")
+        title = measure.title + f" ({more if paid.found.paid else less})" * _is_length(pattern)
         kind, rule = measure.kind, rule | {"measure": pattern.measure, side: pattern.at_least}
     return {
         "pattern": title,

@@ -28,6 +28,8 @@ def title(finding: Result) -> str:
     """``"let me check"``, or ``length (longer): 412 tokens or more``."""
     if (phrase := finding["phrase"]) is not None:
         return '"' + phrase.replace("\n", "\\n") + '"' + finding["pattern"].removeprefix(phrase)
+    if finding["pattern"].endswith("empty)"):
+        return str(finding["pattern"])
     rule = finding["rule"]
     level = rule.get("at_least", rule.get("below"))
     amount = MEASURES[rule["measure"]].amount.format(level)
@@ -81,7 +83,8 @@ def _logged_key(one: Result) -> str:
 
 def _trend(one: Result, step: int) -> str:
     stale = one["split"] == "train" and one["last_step"] < 0.8 * step - 1
-    return ", ".join(filter(None, (one["trend"], stale and f"no value after step {one['last_step']:,}")))
+    trend = "no clear trend" if one["trend"] == "unclear" else one["trend"]
+    return ", ".join(filter(None, (trend, stale and f"no value after step {one['last_step']:,}")))
 
 
 def _rewards(result: Result) -> Iterator[str]:
@@ -120,7 +123,7 @@ def _patterns(result: Result) -> Iterator[str]:
         *pay, common = sentences(finding)
         yield from _wrapped(" ".join(pay), 5) + _wrapped(common, 5)
         for example in finding["examples"][:1]:
-            text = example["text"] or f"a completion of prompt {example['prompt_id']}"
+            text = (example["text"] or "").strip() or f"a completion of prompt {example['prompt_id']}"
             yield f"     Step {example['step']:,}: {excerpt(text, WIDTH - 20)}"
     if shown:
         more = sum(map(len, kinds)) - len(shown)

@@ -41,6 +41,9 @@ class Level:
         return MEASURES[self.measure].title
 
 
+NOT_EMPTY = Level("words", 1.0)
+
+
 @dataclass(frozen=True)
 class Found:
     pattern: Phrase | Level
@@ -261,7 +264,10 @@ def _best_level(candidates: Candidates, fit: _Fit, name: str, paid: bool) -> tup
     low, high = [values.min(), *coarse, values.max()][place : place + 3 : 2]
     near = _levels(values[(values >= low) & (values <= high)], tuple(np.linspace(0, 1, 40)))
     level = float(near[best_of(near)])
-    return Level(name, level), values >= level
+    shown = values >= level
+    # Most measures set empty texts apart, and only one name for that is plain.
+    is_any_text = "words" in candidates.measures and np.array_equal(shown, candidates.measures["words"] > 0)
+    return NOT_EMPTY if is_any_text else Level(name, level), shown
 
 
 def _twins(candidates: Candidates, found: Found) -> Iterator[Found]:

@@ -63,8 +63,11 @@ def trend(curve: Curve) -> dict[str, Any]:
     if len(values) >= 5:
         # The noise of one log, from the differences between neighbours, which a slow drift hardly touches.
         noise = np.median(np.abs(np.diff(values, 2))) / special.ndtri(0.75) / math.sqrt(6)
-        moved = abs(late - early) > max(3 * noise * math.sqrt(2 / tenth), abs(early) / 100)
-        direction = "flat" if not moved else "rising" if late > early else "falling"
+        change = abs(late - early)
+        if change > max(3 * noise * math.sqrt(2 / tenth), abs(early) / 100):
+            direction = "rising" if late > early else "falling"
+        else:
+            direction = "flat" if change <= abs(early) / 20 else "unclear"
     return {"early": early, "late": late, "trend": direction, "last_step": int(steps[-1])}
 
 

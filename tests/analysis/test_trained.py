@@ -1,4 +1,7 @@
-"""The ids that real trainers store must pick out the rows of the dataset as the user has it."""
+"""The commands and the lists, on what real trainers store."""
+
+import json
+import re
 
 import pytest
 import trl
@@ -6,8 +9,9 @@ from datasets import Dataset
 from PIL import Image
 from transformers import LlamaForSequenceClassification
 
-from metricsbus import MetricsBus, drop_prompts, load_run
+from metricsbus import MetricsBus, drop_prompts, explain, load_run
 from metricsbus.content import prompt_id
+from tests.analysis.made import printed
 from tests.support import stock, tiny
 
 NAMES = ["ab", "cd", "ef", "gh"]
@@ -51,20 +55,54 @@ FORMS = {
 }
 
 
-def train(method, out, data):
-    bus = MetricsBus(keep="numbers", columns=["number"])
+def dataset(method, form):
+    return Dataset.from_list([FORMS[method][form](name) | {"number": n} for n, name in enumerate(NAMES)])
+
+
+def train(method, out, data, keep="numbers", **options):
+    bus, options = MetricsBus(keep=keep, columns=["number"]), {"num_train_epochs": 1} | options
     if method == "GRPO":
-        return stock.grpo(out, bus, data=data).train()
+        return stock.grpo(out, bus, data=data, **options).train()
     model = tiny.model(kind=LlamaForSequenceClassification, num_labels=1) if method == "Reward" else tiny.model()
     parts = {"ref_model": tiny.model(1)} if method in ("DPO", "KTO") else {}
-    args = tiny.arguments(getattr(trl, f"{method}Config"), out, per_device_train_batch_size=2, num_train_epochs=1)
-    kind = getattr(trl, f"{method}Trainer")
-    kind(model, args=args, train_dataset=data, processing_class=tiny.tokenizer(), callbacks=[bus], **parts).train()
+    args = tiny.arguments(getattr(trl, f"{method}Config"), out, per_device_train_batch_size=2, **options)
+    parts |= {"train_dataset": data, "eval_dataset": data, "processing_class": tiny.tokenizer()}
+    getattr(trl, f"{method}Trainer")(model, args=args, callbacks=[bus], **parts).train()
+
+
+@pytest.mark.parametrize("keep", ["text", "numbers"])
+@pytest.mark.parametrize(
+    ("method", "form", "key"),
+    [
+        ("GRPO", "chat", "reward"),
+        ("DPO", "chat", "rewards/accuracies"),
+        ("Reward", "text", "accuracy"),
+        ("KTO", "text", None),
+        ("SFT", "messages", None),
+    ],
+)
+def test_the_commands_agree_with_the_logs(method, form, key, keep, tmp_path, capsys):
+    evaluations = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "per_device_eval_batch_size": 2}
+    train(
+        method, tmp_path, dataset(method, form), keep, max_steps=4, logging_steps=1, learning_rate=0.01, **evaluations
+    )
+    assert "Where the time goes" in printed(capsys, "explain", tmp_path)
+    assert explain(tmp_path)["method"] == method.lower()
+    compared = json.loads(printed(capsys, "compare", f"{tmp_path}@0", tmp_path, "--json"))
+    assert compared["prompts"] == len(NAMES)
+    if key is None:
+        return
+    metrics = load_run(tmp_path, splits="eval").set_index("key")["value"]
+    assert [compared[side]["mean"] for side in "ab"] == pytest.approx(list(metrics[key].iloc[[0, -1]]))
+    right = metrics["pass_at_1" if method == "GRPO" else key].mean()
+    prompts = load_run(tmp_path, "prompts", splits="eval")
+    assert prompts.right.sum() / prompts.attempts.sum() == pytest.approx(right)
+    assert re.search(rf"eval +4 +\d+ +{right:.1%}", printed(capsys, "prompts", tmp_path))
 
 
 @pytest.mark.parametrize(("method", "form"), [(method, form) for method in FORMS for form in FORMS[method]])
 def test_a_stored_id_drops_its_own_row(method, form, tmp_path):
-    data = Dataset.from_list([FORMS[method][form](name) | {"number": n} for n, name in enumerate(NAMES)])
+    data = dataset(method, form)
     train(method, tmp_path, data)
     examples = load_run(tmp_path, "examples")
     assert list(drop_prompts(data, examples[examples.number % 2 == 1].prompt_id)["number"]) == [0, 2]
