@@ -55,7 +55,7 @@ class OnlineDPO(Generic):
 
         layout = SequenceLayout(torch.cat([prompt_mask != 0, mask], 1), len(order))
         tokens = Scored(layout, torch.cat([prompt_ids, ids], 1), after_prompt(mask), after_prompt(policy))
-        ends = getattr(self.trainer, "eos_token_ids", None) or [self.trainer.eos_token_id]
+        ends = getattr(self.trainer, "eos_token_ids", None) or [self.tokenizer.eos_token_id]
         return OnlinePairs(
             prompts=inputs["prompt"],
             tokens=replace(tokens, ref_logprobs=after_prompt(reference)),
