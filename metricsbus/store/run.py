@@ -242,7 +242,7 @@ def write_run(
         draft.mkdir(parents=True)
         shard, remaining = Shard(draft, attempt, 0, {attempt}), iter(examples)
         for number, batch in enumerate(iter(lambda: list(islice(remaining, _ROWS_A_BATCH)), [])):
-            shard.add(number, batch)
+            shard.add({number: batch})
             if shard.is_full:
                 shard.flush()
         shard.flush()

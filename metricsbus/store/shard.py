@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,8 +33,7 @@ class Shard:
         # In the order written: a reader must find the text of every example that it can see.
         self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: [], UNUSED: []}
         #: The batches that each buffer covers.
-        self._starts: dict[str, int] = {}
-        self._stops: dict[str, int] = {}
+        self._ranges: dict[str, tuple[int, int]] = {}
         #: The files that may yet be merged, oldest first, each with the number of merges behind it.
         self._mergeable: dict[str, list[tuple[Part, int]]] = {IMAGES: [], TEXTS: [], EXAMPLES: []}
         self.buffered_bytes = 0
@@ -45,9 +44,11 @@ class Shard:
     def is_full(self) -> bool:
         return self.buffered_bytes >= BUFFER_BYTES
 
-    def add(self, batch: int, examples: Sequence[Example], directory: str = EXAMPLES) -> None:
-        """Batch numbers must rise. A batch for ``UNUSED`` is to have a file of its own, so flush after it."""
-        tables = rows.to_tables(examples, example_ids(self._attempt, self._rank, batch, len(examples)))
+    def add(self, batches: Mapping[int, Sequence[Example]], directory: str = EXAMPLES) -> None:
+        """A directory's batch numbers must rise. A batch for ``UNUSED`` needs its own file, so flush after it."""
+        examples = [example for batch in batches.values() for example in batch]
+        ids = [one for n, batch in batches.items() for one in example_ids(self._attempt, self._rank, n, len(batch))]
+        tables = rows.to_tables(examples, ids)
         if not self.buffered_rows:
             self._stored.read_new_files()
         new = {directory: tables.examples}
@@ -56,10 +57,9 @@ class Shard:
         if images := self._stored.add(tables.images):
             new[IMAGES] = rows.images_table({digest: tables.images[digest] for digest in images})
         for kind, table in new.items():
-            if not self._buffers[kind]:
-                self._starts[kind] = batch
+            start, stop = self._ranges[kind] if self._buffers[kind] else (min(batches), 0)
+            self._ranges[kind] = min(start, *batches), max(stop, max(batches) + 1)
             self._buffers[kind].append(table)
-            self._stops[kind] = batch + 1
             self.buffered_bytes += table.get_total_buffer_size() + _BYTES_A_COLUMN * table.num_columns
         self.buffered_rows += len(examples) if directory == EXAMPLES else 0
 
@@ -67,7 +67,7 @@ class Shard:
         """Write what has been added. After an OSError it is still held, for another flush or :meth:`discard`."""
         for kind, tables in self._buffers.items():
             if tables:
-                part = Part(self._attempt, self._rank, self._starts[kind], self._stops[kind], self._folder / kind)
+                part = Part(self._attempt, self._rank, *self._ranges[kind], self._folder / kind)
                 parquet.write_part(self._folder, part, [table.schema for table in tables], tables)
                 if kind in self._mergeable:
                     self._mergeable[kind].append((part, 0))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from metricsbus.content import Content
 from metricsbus.entry import Example
 from metricsbus.notices import Notices
 from metricsbus.store.attempt import Attempt
@@ -28,8 +29,12 @@ WAIT_SECONDS = 60.0
 #: Batches wait this long for company. Taken one by one they cost three times as much, and the thread shares the GIL.
 GATHER_SECONDS = 2.0
 _GATHER_BYTES = 8 * 2**20
+#: Small batches share an Arrow table of about this size, since making a table costs as much as 40 of its rows.
+_TABLE_BYTES = 2**19
 #: What a waiting batch takes up, however small it is.
 _BYTES_A_BATCH = 1024
+#: The same for an example, with its numbers.
+_BYTES_A_ROW = 1024
 
 # One count for the process, so that two writers of one attempt never give two batches one number.
 _BATCH_NUMBERS = itertools.count()
@@ -180,6 +185,9 @@ class _Files:
         self._allowance = budget_bytes / ranks
         self._text_stopped = False
         self._last_batch = 0
+        #: The examples of the next table, by batch, and their rough size.
+        self._made: dict[int, Sequence[Example]] = {}
+        self._made_bytes = 0
         self.lost = 0
         #: By topic.
         self.warnings: dict[str, str] = {}
@@ -205,22 +213,44 @@ class _Files:
         try:
             shard = self._opened()
             # Only writing tells how well the buffer compresses.
-            if shard.written_bytes < self._allowance <= shard.written_bytes + shard.buffered_bytes:
+            if shard.written_bytes < self._allowance <= shard.written_bytes + shard.buffered_bytes + self._made_bytes:
                 self.flush(hold=True)
                 self.merge()
             with_text = not self._text_stopped and shard.written_bytes < self._allowance
-            if examples := batch.make(with_text):
-                shard.add(batch.number, examples, batch.directory)
-                if not with_text and not self._text_stopped:
-                    self._stop_text(batch.number, examples[0].step)
+            if not (examples := batch.make(with_text)):
+                return
+            if batch.directory == EXAMPLES:
+                self._made_bytes += sum(map(_rough_size, examples))
+                self._made[batch.number] = examples
+            else:
+                shard.add({batch.number: examples}, batch.directory)
+            if not with_text and not self._text_stopped:
+                self._stop_text(batch.number, examples[0].step)
         except BaseException as error:  # the user's redact runs in make, and may even call sys.exit
-            name = type(error).__name__
-            self.warnings.setdefault("make", f"some examples cannot be kept ({name}: {error}).")
-            self.note(Event(FORMAT, batch.number, lost=batch.rows, why=f"turning them into rows raised {name}"))
+            self._lose(batch.number, batch.rows, error)
             return
+        if self._made_bytes >= _TABLE_BYTES:
+            self._make_table()
         if shard.is_full:
             self.flush(hold=False)
             self.merge()
+
+    def _make_table(self) -> None:
+        made, self._made, self._made_bytes = self._made, {}, 0
+        try:
+            if made:
+                self._opened().add(made)
+        except Exception:  # one by one, so that only the batch at fault is lost
+            for number, examples in made.items():
+                try:
+                    self._opened().add({number: examples})
+                except Exception as error:
+                    self._lose(number, len(examples), error)
+
+    def _lose(self, batch: int, rows: int, error: BaseException) -> None:
+        name = type(error).__name__
+        self.warnings.setdefault("make", f"some examples cannot be kept ({name}: {error}).")
+        self.note(Event(FORMAT, batch, lost=rows, why=f"turning them into rows raised {name}"))
 
     def _opened(self) -> "Shard":
         if self._shard is None:
@@ -243,6 +273,7 @@ class _Files:
 
     def flush(self, hold: bool) -> bool:
         """Returns whether all is written. What the disk refuses is held for the next flush, or else counted as lost."""
+        self._make_table()
         self._journal.flush()
         if self._shard is None:
             return True
@@ -260,3 +291,8 @@ class _Files:
     def merge(self) -> None:
         if self._shard is not None:
             self._shard.merge()
+
+
+def _rough_size(example: Example) -> int:
+    contents = (cell for cell in example.cells.values() if isinstance(cell, Content))
+    return _BYTES_A_ROW + sum(len(cell.text) + sum(map(len, cell.images.values())) for cell in contents)

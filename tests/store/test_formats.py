@@ -1,0 +1,76 @@
+"""The checkpoints and records in tests/formats resume to the values of a run that was never interrupted.
+
+Each sample is what `train` below left, without the Trainer's own files. Release 0.1.0 made those of format 1.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from metricsbus import load_run
+from tests.support import stock, tiny
+from tests.support.runs import assert_has, lines, no_notices, notices, windows
+
+FORMATS = Path(__file__).parent.parent / "formats"
+STATE = "checkpoint-3/metricsbus_state.json"
+UNREPEATABLE = ("throughput/", "time/", "step_time", "loss", "grad_norm")
+
+pytestmark = pytest.mark.trl_latest
+
+
+def length(completion_ids, **_):
+    return [len(ids) % 3 / 2 for ids in completion_ids]
+
+
+def train(method, out, resume=None):
+    """The checkpoint at step 3 falls after one log, and in the middle of the next one's window."""
+    config = {"max_steps": 4, "logging_steps": 2, "save_strategy": "steps", "save_steps": 3}
+    bus = {"slice_by": "source", "max_samples": 4}
+    if method == "grpo":
+        config |= {"per_device_train_batch_size": 4, "beta": 0.05}
+        trainer = stock.grpo(out, bus, [stock.by_number, length], tiny.prompts(8), **config)
+    else:
+        trainer = stock.dpo(out, bus, tiny.pairs(12), per_device_train_batch_size=3, **config)
+    with no_notices():
+        trainer.train(resume)
+    return {key: value for key, value in windows(trainer)[-1].items() if not key.startswith(UNREPEATABLE)}
+
+
+@pytest.fixture(scope="module", params=["grpo", "dpo"])
+def whole(request, tmp_path_factory):
+    out = tmp_path_factory.mktemp("whole")
+    return request.param, out, train(request.param, out)
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_sample_resumes_to_the_values_of_a_whole_run(whole, version, tmp_path):
+    (method, source, expected), sample = whole, FORMATS / version / whole[0]
+    shutil.copytree(source / "checkpoint-3", tmp_path / "checkpoint-3")
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    found = train(method, tmp_path, str(tmp_path / "checkpoint-3"))
+    (before, then, _), (first, second, _) = lines(sample), lines(tmp_path)
+    # A metric that the sample's release did not have can cover only the steps since the resume.
+    known = {key: value for key, value in then["metrics"].items() if not key.startswith(UNREPEATABLE)}
+    assert found.keys() == expected.keys() and first == before
+    assert_has(found, known)
+    assert_has(expected, known)
+    assert all(second["counts"][key] == then["counts"][key] for key in known if key.startswith(("reward", "entropy")))
+    assert {key: one["counts"] for key, one in second["histograms"].items()} == {
+        key: one["counts"] for key, one in then["histograms"].items()
+    }
+    assert list(load_run(tmp_path, "samples", steps=4).prompt) == list(load_run(source, "samples", steps=4).prompt)
+    with notices() as heard:
+        steps = list(load_run(tmp_path, "examples").step)
+    kept = [step for step in load_run(source, "examples").step if version == "2" or step == 4]
+    assert steps == kept and ["earlier release" in message for message in heard] == [True] * (version == "1")
+
+
+@pytest.mark.parametrize("method", ["grpo", "dpo"])
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_sample_opens_with_every_number_and_row(version, method):
+    sample = FORMATS / version / method
+    logged = [(log["step"], *item) for log in lines(sample) for item in log["metrics"].items()]
+    loaded = load_run(sample, columns=["step", "key", "value"])
+    assert list(map(tuple, loaded.values)) == logged and any("/by_source/" in key for _, key, _ in logged)
+    assert list(load_run(sample, "samples").prompt) == [row["prompt"] for row in lines(sample, "samples")] != []
