@@ -17,7 +17,8 @@ ROW = {"input": "p", "output": "c", "score": 1.0, "step": 1}
 
 
 def examples(path):
-    return open_run(path).connect().sql("FROM examples ORDER BY step, example_id").to_arrow_table().to_pylist()
+    with open_run(path).connect() as connection:
+        return connection.sql("FROM examples ORDER BY step, example_id").to_arrow_table().to_pylist()
 
 
 def logs(path):

@@ -92,5 +92,5 @@ def test_tau_bench_conversations(tmp_path, capsys):
     printed(capsys, "import", as_trl(tmp_path / "trl", rows), "--output", run)
     assert groups_by_right(run) == list(enumerate([14, 12, 10, 4, 10]))
     query = "SELECT sum(turns), sum(tool_calls), sum(tool_errors) FROM examples"
-    assert open_run(run).connect().sql(query).fetchall() == [(2454, 1164, 73)]
+    assert open_run(run).connect().execute(query).fetchall() == [(2454, 1164, 73)]
     works_with_the_other_commands(capsys, run)

@@ -89,7 +89,7 @@ def test_pandas_and_duckdb_read_the_folder_whatever_the_users_columns_hold(tmp_p
     folder = tmp_path / "metricsbus/examples"
     frame = pd.read_parquet(folder)
     assert frame.reward.tolist() == list(range(6)) and set(frame.completion) == {"c"} and "rewards/f" in frame
-    rows = duckdb.connect().sql(f"SELECT other_columns['mine'] FROM '{folder}/*.parquet' ORDER BY step").fetchall()
+    rows = duckdb.sql(f"SELECT other_columns['mine'] FROM '{folder}/*.parquet' ORDER BY step").fetchall()
     assert [value for (value,) in rows] == [None, "1", "0.5", '"text"', '"more"', "true"]
     assert {pq.read_metadata(file).row_group(0).column(0).compression for file in folder.iterdir()} == {"ZSTD"}
 

@@ -69,6 +69,8 @@ class Examples:
         self.weights = dict.fromkeys(self._functions, 1.0) | (run.config.get("reward_weights") or {})
         largest = "SELECT split, count(*), max(step) FROM examples GROUP BY 1 ORDER BY split <> 'train', 2 DESC, 1"
         self.split, self.count, self.last_step = [*self.connection.sql(largest).fetchall(), ("train", 0, None)][0]
+        # In DuckDB 1.4, RESET does not lift a limit again.
+        [(self._default_limit,)] = self.connection.sql("SELECT current_setting('memory_limit')").fetchall()
         self.connection.execute("SET memory_limit = ?", [MEMORY_LIMIT])
 
     def close(self) -> None:
@@ -81,7 +83,7 @@ class Examples:
         try:
             return run().to_arrow_table()
         except duckdb.OutOfMemoryException:  # very long texts cannot spill
-            self.connection.execute("RESET memory_limit")
+            self.connection.execute("SET memory_limit = ?", [self._default_limit])
             return run().to_arrow_table()
 
     def number(self, column: str) -> str:
