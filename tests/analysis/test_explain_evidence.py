@@ -1,5 +1,6 @@
 """``explain`` on real runs and real text."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from metricsbus.analysis.explain import explain
+from tests.analysis.made import printed
 from tests.analysis.planted import grpo, inserted
 from tests.benchmarks.explain import planted_loopholes, shuffled
 from tests.support import gsm8k
+
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.slow
 
@@ -37,11 +41,19 @@ def test_a_rare_phrase_in_real_text_comes_first(tmp_path):
     assert [one["pattern"] for one in findings if one["reward"] == "judge"] == [findings[0]["pattern"]] == [phrase]
 
 
-def test_the_recipe_catches_its_flawed_reward(tmp_path):
-    recipe = Path(__file__).parents[2] / "integrations/flawed_reward.py"
+def test_the_recipe_catches_its_flawed_reward_and_the_guide_works_on_it(tmp_path, capsys, monkeypatch):
+    recipe = ROOT / "integrations/flawed_reward.py"
     done = subprocess.run([sys.executable, recipe, "--max_steps", "20"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     result = explain(tmp_path / "runs/flawed")
     first = result["patterns"][0]
     assert first["reward"] == "diligence" and "verify" in first["pattern"] and first["late"] > first["early"]
     assert f"diligence pays for {first['pattern']!r}" in done.stdout and result["wrong_over_right"]["share"] > 0
+
+    monkeypatch.chdir(tmp_path)
+    guide = re.sub("runs/(fixed|swapped|airline)", "runs/flawed", (ROOT / "docs/guide.md").read_text())
+    commands = re.findall("^metricsbus (\\w+ runs/flawed.*)$", guide, re.MULTILINE)
+    _, *programs = re.findall("```python\n(.*?)```", guide, re.DOTALL)  # the first only adds the bus
+    assert commands and all(printed(capsys, *command.split()) for command in commands)
+    exec("\n".join(programs), {})
+    assert programs and "tool_errors" in capsys.readouterr().out
