@@ -39,7 +39,7 @@ class PromptMap:
         self._prompts = prompts.take(np.lexsort((prompts["first_step"].to_numpy(), -rates, ranks)))
         self._sizes = np.bincount(ranks, minlength=len(_ORDER)).tolist()
 
-        is_right = examples.number("correct")
+        is_right = examples.is_right
         counts = f'count(*) FILTER ({is_right} > 0) AS "right", count({is_right}) AS judged'
         query = f"SELECT prompt_id, step, {counts} FROM examples WHERE split = $split AND prompt_id IS NOT NULL"
         cells = examples.table(f"{query} GROUP BY prompt_id, step", split=split)

@@ -98,7 +98,10 @@ class Table:
     def tally(self, query: Query, finding: Finding | None) -> list[dict[str, Any]]:
         """For each split and step: the rows, the share of them that are right, and their mean score."""
         sql = Sql(self.kinds)
-        means = f'avg({sql.finite("correct")}) AS "right", avg({sql.finite(self._score)}) AS score'
+        # A pair is right if the model prefers its chosen side.
+        are_pairs = {"margin", "chosen_reward"} <= self.kinds.keys()
+        is_right = f"({sql.finite('margin')} > 0)::DOUBLE" if are_pairs else sql.finite("correct")
+        means = f'avg({is_right}) AS "right", avg({sql.finite(self._score)}) AS score'
         selected = f"split, step, count(*) AS count, {means}"
         return self._ask(query, finding, selected, "GROUP BY split, step ORDER BY 2, 1").to_pylist()
 

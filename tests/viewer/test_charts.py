@@ -120,7 +120,7 @@ def test_a_value_that_was_not_measured_is_a_gap_that_leads_to_its_examples(repor
     page = report(record(tmp_path, entries, [example(3, prompt="p", reward=reward) for reward in rewards]))
     assert lines(page, "reward") == {"train": [[1, 2, 3], [1, None, None]]}
     click_at(page, marker(page, "reward", 0, 1, "gaps"))
-    assert column(page, "reward") == ["NaN", "inf", "-inf", "None", "12,345.68"]
+    assert column(page, "reward") == ["NaN", "inf", "-inf", "None or NaN", "12,345.68"]
 
 
 def test_of_two_evaluations_at_one_step_the_point_opens_the_one_that_it_shows(report, tmp_path):

@@ -54,6 +54,12 @@ export function sorted(rows, { sort = "step", descending }) {
   return keyed.map(({ row }) => row);
 }
 
+/** A pair is right if the model prefers its chosen side. */
+function isRight(cells) {
+  const margin = cells.get("margin");
+  return cells.has("chosen_reward") && Number.isFinite(margin) ? margin > 0 : cells.get("correct");
+}
+
 /** For each split and step: the rows, the share of them that are right, and their mean score. */
 export function tally(rows) {
   const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
@@ -63,7 +69,7 @@ export function tally(rows) {
       split,
       step,
       count: group.length,
-      right: mean(numbers(group, (cells) => cells.get("correct"))),
+      right: mean(numbers(group, isRight)),
       score: mean(numbers(group, (cells) => cells.get("reward") ?? cells.get("margin") ?? cells.get("loss"))),
     }))
     .sort((a, b) => a.step - b.step || (a.split < b.split ? -1 : 1));

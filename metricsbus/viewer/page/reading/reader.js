@@ -6,7 +6,7 @@ import { changed, go, here, link } from "base/route";
 import { PLACES } from "data/examples";
 import { TEXTS } from "data/select";
 import { conversation, folded, picture, prose } from "reading/conversation";
-import { valueOf } from "reading/sheet";
+import { isReward, valueOf } from "reading/sheet";
 import { colouredTokens, scaleKey, scoresIn } from "reading/tokens";
 
 const GENERATED = TEXTS.slice(1);
@@ -22,8 +22,9 @@ export function passagesOf(row) {
   return [...TEXTS.filter((name) => names.includes(name)), ...names.filter((name) => !TEXTS.includes(name))];
 }
 
-export function facts(row, search, isWanted = () => true) {
-  const names = [...row.cells.keys()].filter((name) => !isPassage(row, name) && !PLACES.includes(name) && isWanted(name));
+export function facts(table, row, search, isWanted = () => true) {
+  const isFact = (name) => (row.cells.has(name) ? !isPassage(row, name) && !PLACES.includes(name) : isReward(name));
+  const names = table.columns.map(({ name }) => name).filter((name) => isFact(name) && isWanted(name));
   names.sort((a, b) => LEADING.includes(b) - LEADING.includes(a));
   return h("dl.facts", {}, names.map((name) => h("div", {}, h("dt", {}, name), h("dd", {}, valueOf(name, row.cells.get(name), search)))));
 }
@@ -62,7 +63,7 @@ export function sideBySide(table, rows, options) {
     h("div.columns", {}, rows.toSorted((a, b) => scoreOf(b) - scoreOf(a)).map((row) => (
       h(`section.card.member.${row.id === options.id ? "chosen" : ""}`, {},
         h("a.open", { href: link("example", { ...table.base, id: row.id }) }, "Open →"),
-        facts(row, options.search, (name) => LEADING.includes(name) || !isShared(name)),
+        facts(table, row, options.search, (name) => LEADING.includes(name) || !isShared(name)),
         passagesOf(row).filter((name) => !shared.includes(name)).map((name) => passage(row, name, options)))
     ))),
   ];

@@ -10,8 +10,12 @@ const FIRST = ["step", "split", ...TEXTS, "reward", "margin", "correct", "advant
 const LAST = ["group", "dataset_row", "prompt_id"];
 const rank = (name) => (FIRST.includes(name) ? FIRST.indexOf(name) : FIRST.length + 1 + LAST.indexOf(name));
 
+export const isReward = (name) => name === "reward" || name.startsWith("rewards/");
+
 /** A number or a short text. NaN and inf stand out, and right and wrong have their colours. */
 export function valueOf(name, cell, search) {
+  // TRL makes no difference between the two. One function's None is often meant, so only the total stands out.
+  if (cell == null && isReward(name)) return h(`span.${name === "reward" ? "broken" : "soft"}`, {}, "None or NaN");
   if (name === "correct" && typeof cell === "boolean") return h(`span.verdict.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
   if (typeof cell === "number") return h(`span.${Number.isFinite(cell) ? "" : "broken"}`, { title: cell }, cellText(cell));
   return excerpt(cellText(cell), search);
@@ -19,13 +23,10 @@ export function valueOf(name, cell, search) {
 
 export function sheet(table, rows, query, search, linkTo) {
   const columns = table.columns
-    .filter(({ name }) => name !== "evaluation" && rows.some((row) => row.cells.has(name) || name === table.score))
+    .filter(({ name }) => name !== "evaluation" && (isReward(name) || rows.some((row) => row.cells.has(name))))
     .sort((a, b) => rank(a.name) - rank(b.name));
   const isLong = (name) => TEXTS.includes(name) || rows.some((row) => row.cells.get(name)?.length > 40);
   const classes = new Map(columns.map(({ name, kind }) => [name, isLong(name) ? "long" : kind === "text" ? "" : "number"]));
-
-  // The first format stored a NaN as it did None.
-  const unscored = table.base.table === "samples" ? "None or NaN" : "None";
 
   function heading({ name }) {
     const order = query.sort !== name ? null : query.descending ? "descending" : "ascending";
@@ -37,8 +38,7 @@ export function sheet(table, rows, query, search, linkTo) {
     const value = row.cells.get(name);
     const shownSearch = search && typeof value === "string" && hasMatch(value, search) && query.within.includes(name) ? search : null;
     if (name === "step") return h("td.number", {}, h("a", { href, "aria-label": "Open this row" }, cellText(value)));
-    const isUnscored = value == null && name === table.score;
-    return h(`td.${classes.get(name)}`, {}, h("div", {}, isUnscored ? h("span.broken", {}, unscored) : valueOf(name, value, shownSearch)));
+    return h(`td.${classes.get(name)}`, {}, h("div", {}, valueOf(name, value, shownSearch)));
   }
 
   return h("div.sheet", {}, h("table", {},

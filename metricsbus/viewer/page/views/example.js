@@ -63,7 +63,7 @@ export async function example(params) {
       h("h2.title", {}, place),
       row.cells.has("group") && h("a.button", { href: link("group", { ...table.base, id: row.id, q: params.q }) }, "Its group"),
       historyButton(table, row), control, await neighbours(table, params)),
-    facts(row, options.search),
+    facts(table, row, options.search),
     notes(passages.length ? [] : ["The run kept no text for this example."]),
     passages.map((node) => (node === pair[0] ? h("div.pair", {}, pair) : !pair.includes(node) && node)),
   ];

@@ -1,0 +1,116 @@
+"""The viewer on real runs: while one trains, after its rewards have broken, and with preference pairs."""
+
+import math
+
+import pytest
+from playwright.sync_api import expect
+from transformers import TrainerCallback
+
+from metricsbus import load_run
+from tests.support import stock
+from tests.viewer import pages
+from tests.viewer.pages import click_at, column, follow, lines, marker, settle, traces
+
+pytestmark = pytest.mark.slow
+
+
+class BeforeSteps(TrainerCallback):
+    """Holds training still while the test reads the page. ``actions`` are by the number of steps done."""
+
+    def __init__(self, actions):
+        self.actions = actions
+
+    def on_step_begin(self, args, state, control, **_):
+        if action := self.actions.pop(state.global_step, None):
+            action()
+
+
+def by_step(trainer_state, completions, **_):
+    """Step 3 pays 3 and 3.5."""
+    return [trainer_state.global_step + 1 + place % 2 / 2 for place in range(len(completions))]
+
+
+def test_the_page_follows_a_run_and_keeps_the_readers_place(visit, url_of, tmp_path):
+    page = None
+
+    def wait_for(step):
+        expect(page.locator("header .runs small")).to_have_text(f"step {step}")
+
+    def open_the_curves():
+        nonlocal page
+        page = visit(url_of("server", tmp_path), "curves")
+        assert lines(page, "reward") == {"train": [[1, 2], [1.25, 2.25]]}
+        page.evaluate("scrollTo(0, 60)")
+
+    def see_them_grow_and_open_a_table():
+        wait_for(4)
+        expect(page.locator('[data-chart="reward"] .legend b')).to_have_text("4.25")
+        assert page.evaluate("scrollY") == 60
+        assert column(click_at(page, marker(page, "reward", 0, 2)), "reward") == ["3", "3.5"]
+        follow(page, page.get_by_role("link", name="Examples", exact=True))
+        assert column(page, "step") == list("44332211")
+
+    def ask_for_the_new_rows_and_open_one():
+        expect(page.locator(".fresh")).to_have_text("4 new: refresh")
+        assert column(page, "step") == list("44332211")
+        assert column(follow(page, page.locator(".fresh")), "step") == list("665544332211")
+        follow(page, page.get_by_role("link", name="Open this row").first)
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('.prose'))")
+
+    # A checkpoint waits for the examples to be written, which otherwise takes up to a minute.
+    trainer = stock.grpo(tmp_path, rewards=by_step, max_steps=8, logging_steps=1, save_strategy="steps", save_steps=2)
+    actions = {2: open_the_curves, 4: see_them_grow_and_open_a_table, 6: ask_for_the_new_rows_and_open_one}
+    trainer.add_callback(BeforeSteps(actions))
+    trainer.train()
+    wait_for(8)
+    assert not actions
+    assert settle(page).evaluate("getSelection().toString()") == load_run(tmp_path, "examples", steps=6).prompt.iloc[0]
+    follow(page, page.get_by_role("link", name="Next"))
+    expect(page.locator(".pager")).to_contain_text("2 of 12")
+    page.evaluate("history.go(-2)")
+    expect(page.locator(".fresh")).to_have_text("4 new: refresh")
+    assert column(page, "step") == list("665544332211")
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    def breaks(trainer_state, **given):
+        rewards = by_step(trainer_state, **given)
+        return [math.nan] * len(rewards) if trainer_state.global_step + 1 in (4, 5) else rewards
+
+    folder = tmp_path_factory.mktemp("broken")
+    stock.grpo(folder, rewards=breaks, max_steps=7, logging_steps=1).train()
+    return folder
+
+
+@pytest.mark.parametrize("source", pages.SOURCES)
+def test_rewards_that_turn_nan_leave_a_gap_and_an_alert_that_lead_to_them(visit, url_of, source, broken):
+    page = visit(url_of(source, broken))
+    assert traces(page, "reward") == [[[1, 2, 3, 4, 5, 6, 7], [1.25, 2.25, 3.25, None, None, 6.25, 7.25]]]
+    click_at(page, marker(page, "reward", 0, 1, "gaps"))
+    assert (column(page, "step"), column(page, "rewards/breaks")) == (["5", "5"], ["None or NaN"] * 2)
+    page.go_back()
+    follow(page, settle(page).locator(".alert").first)
+    assert (column(page, "step"), column(page, "rewards/breaks")) == (["4", "4"], ["None or NaN"] * 2)
+    follow(page, page.get_by_role("link", name="Open this row").first)
+    expect(page.locator(".facts .broken")).to_have_text("None or NaN")
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    stock.dpo(folder, per_device_train_batch_size=4, logging_steps=2).train()
+    return folder
+
+
+@pytest.mark.parametrize("source", pages.SOURCES)
+def test_a_pair_is_solved_when_its_margin_is_positive(visit, url_of, source, pairs):
+    examples = load_run(pairs, "examples")
+    won = {row.prompt: int(row.margin > 0) for row in examples.itertuples()}
+    assert set(won.values()) == {0, 1}
+    page = visit(url_of(source, pairs), "prompts")
+    prompts = page.locator(".prompt > :first-child").all_text_contents()
+    rates = pages.card(page, "prompts").locator(".canvas").evaluate("canvas => canvas.data[0].z")
+    assert {prompt: max(rate or 0 for rate in row) for prompt, row in zip(prompts, rates, strict=True)} == won
+    follow(page, page.locator(".prompt").first)
+    assert traces(page, "right") == [[examples.step[examples.prompt == prompts[0]].tolist(), [1]]]
