@@ -65,6 +65,7 @@ def train(method, out, data, keep="numbers", **options):
         return stock.grpo(out, bus, data=data, **options).train()
     model = tiny.model(kind=LlamaForSequenceClassification, num_labels=1) if method == "Reward" else tiny.model()
     parts = {"ref_model": tiny.model(1)} if method in ("DPO", "KTO") else {}
+    options |= {"loss_type": "nll"} if method == "SFT" else {}  # before TRL 1.15, the default gives rows no loss
     args = tiny.arguments(getattr(trl, f"{method}Config"), out, per_device_train_batch_size=2, **options)
     parts |= {"train_dataset": data, "eval_dataset": data, "processing_class": tiny.tokenizer()}
     getattr(trl, f"{method}Trainer")(model, args=args, callbacks=[bus], **parts).train()
