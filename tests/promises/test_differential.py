@@ -1,5 +1,6 @@
 """The same seeded run with and without the bus: it finishes, no weight moves, no key goes, and no number is spoiled."""
 
+import gc
 import os
 import random
 from collections import defaultdict
@@ -13,11 +14,9 @@ from tests.promises.witness import Witness
 from tests.support.ranks import run_ranks
 from tests.support.runs import notices, weights
 
-pytestmark = pytest.mark.trl_latest
-
 QUICK = [("sft", "penalty"), ("dpo", "own keys"), ("grpo", "stock"), ("orpo", "own reduction"), ("rloo", "moved")]
 CASES = [
-    pytest.param(name, subclass, marks=() if (name, subclass) in QUICK else pytest.mark.slow)
+    pytest.param(name, subclass, marks=() if (name, subclass) in QUICK else [pytest.mark.slow, pytest.mark.trl_latest])
     for name in trainers.RECIPES
     for subclass in oddities.SUBCLASSES
 ]
@@ -85,6 +84,7 @@ def test_the_bus_changes_only_numbers_and_only_to_the_oracles(name, subclass, tm
 
 
 def each_trainer_twice(out):
+    gc.freeze()  # as conftest.py does outside the ranks
     results = {}
     for number, name in enumerate(trainers.RECIPES):
         subclass = oddities.SUBCLASSES[number % len(oddities.SUBCLASSES)]
@@ -95,6 +95,7 @@ def each_trainer_twice(out):
 
 
 @pytest.mark.slow
+@pytest.mark.trl_latest
 def test_on_two_ranks_every_trainer_finishes_with_the_same_weights_and_all_its_keys(tmp_path):
     for results in run_ranks(2, each_trainer_twice, tmp_path, timeout=500):
         for name, ((bare, theirs), (trained, ours)) in results.items():

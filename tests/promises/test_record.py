@@ -89,7 +89,8 @@ def test_any_series_of_deaths_relaunches_and_resumes(seed, tmp_path):
 
 
 def relaunched_on_two_ranks(out):
-    dying(out, 1, None, 7, "raise")
+    # Before transformers 5, CPU ranks cannot load an optimizer's state.
+    dying(out, 1, None, 7, "raise", save_only_model=True)
     dying(out, 2, None, 2, "raise")
     return launch(out, 3, resume=6)
 

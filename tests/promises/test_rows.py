@@ -21,7 +21,7 @@ def chat(*texts):
 
 
 def sft(out, rows, **config):
-    args = tiny.arguments(trl.SFTConfig, out, max_steps=1, learning_rate=0.0, **config)
+    args = tiny.arguments(trl.SFTConfig, out, max_steps=1, learning_rate=0.0, loss_type="nll", **config)
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
     with no_notices():
         trl.SFTTrainer(tiny.model(), args, callbacks=[MetricsBus(keep="text")], **parts).train()

@@ -44,7 +44,7 @@ def leaks_in(folder):
 
 def with_every_output(folder):
     """Step 1 is saved with its window open, and the second `train()` moves the first to superseded/."""
-    os.environ.update(DEMO_API_KEY=FROM_ENVIRONMENT, TENSORBOARD_LOGGING_DIR=str(folder / "board"), COLUMNS="200")
+    os.environ.update(DEMO_API_KEY=FROM_ENVIRONMENT, COLUMNS="200")
 
     def score(completions, log_extra, **_):
         log_extra("echo", [{"said": [text]} for text in completions])
@@ -73,7 +73,7 @@ def run(tmp_path_factory):
 def test_no_file_holds_a_secret(run):
     folder = run[0]
     kinds = ["out/metricsbus/examples/*", "out/metricsbus/texts/*", "out/metricsbus/superseded/*/samples.jsonl"]
-    for pattern in (*kinds, "board/**/*tfevents*", "wandb/**/*.table.json"):
+    for pattern in (*kinds, "out/runs/**/*tfevents*", "wandb/**/*.table.json"):
         assert any("REDACTED" in readable(path) for path in folder.glob(pattern)), pattern
     assert (folder / "out/checkpoint-1/metricsbus_state.json").exists()
     assert not leaks_in(folder)

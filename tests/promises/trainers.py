@@ -73,7 +73,7 @@ _WHOLE_ROWS = {"max_length": 64, "remove_unused_columns": False}
 _EXPERIMENTAL = "trl.experimental."
 
 RECIPES = {
-    "sft": Recipe("trl", "SFT", _completions, "sft"),
+    "sft": Recipe("trl", "SFT", _completions, "sft", {"loss_type": "nll"}),
     "dpo": Recipe("trl", "DPO", _pairs, "dpo", second_model="ref_model"),
     "kto": Recipe("trl", "KTO", _labelled, "kto", second_model="ref_model"),
     "reward": Recipe("trl", "Reward", _pairs, "reward"),
