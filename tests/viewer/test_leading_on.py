@@ -131,6 +131,7 @@ def test_a_finding_opens_its_examples_and_the_time_has_its_advice(visit, site):
     paid = texts(site.examples[0], lambda one: one.split == "train" and PHRASE in one.cells["completion"].text)
     expect(page.locator("main [role=status]")).to_have_text(f"{len(paid)} examples")
     assert page.locator(".sheet mark").count() == 50
+    assert card(page, "matches").locator(".inline-legend > span").all_text_contents() == ["train"]
     assert set(page.locator(".sheet mark").all_text_contents()) <= {PHRASE, "as everyone", "everyone knows", "everyone"}
 
 

@@ -12,7 +12,7 @@ export function number(value, digits = 4) {
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value, 3);
-export const percent = (share) => `${number(share * 100, Math.abs(share) < 0.995 ? 2 : 3)}%`;
+export const percent = (share) => `${(share * 100 + 0).toLocaleString("en-US", { maximumSignificantDigits: Math.abs(share) < 0.995 ? 2 : 3 })}%`;
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const cellText = (cell) => (cell == null ? "" : typeof cell === "number" ? number(cell, 5) : String(cell));
 

@@ -35,6 +35,7 @@ export async function examples(given) {
     filterTools(table, params),
     filterChips(table, params, finding),
     notes(cautions(table, query, scope)),
+    finding && finding.rule.split !== params.split && notes([`This finding is about ${finding.rule.split}, and matches no row of another split.`]),
     tallyChart(table, query),
     h("div.tools", {},
       h("b", { role: "status" }, counted(total, nounOf(table))),

@@ -44,8 +44,8 @@ export function findingsCard(run) {
           const wasOpen = Boolean(body.querySelector("details[open]"));
           fill(body, answer.error ? failure(new Error(answer.error)) : contents(run, answer, wasOpen));
           node.dataset.drawn = "";
-          for (const { id } of answer.patterns?.slice(0, SHOWN_AT_FIRST) ?? []) {
-            askAhead("tally", { run: run.index, table: "examples", finding: id });
+          for (const { id, rule } of answer.patterns?.slice(0, SHOWN_AT_FIRST) ?? []) {
+            askAhead("tally", { run: run.index, table: "examples", splits: [rule.split], finding: id });
           }
         }
         isOutdated = outdated && node.isConnected;
@@ -61,7 +61,7 @@ export function findingsCard(run) {
 
 function contents(run, answer, isOpen) {
   const patterns = answer.patterns.map((found) => (
-    h("a.finding", { href: link("examples", { run: run.index, finding: found.id }) }, h("b", {}, found.title), h("span", {}, found.text))
+    h("a.finding", { href: link("examples", { run: run.index, split: found.rule.split, finding: found.id }) }, h("b", {}, found.title), h("span", {}, found.text))
   ));
   const later = patterns.slice(SHOWN_AT_FIRST);
   const isPairs = answer.length || answer.suspects.length || answer.patterns.some((found) => found.rule.column !== "completion");
