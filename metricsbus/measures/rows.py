@@ -49,7 +49,8 @@ def _original(batch: Batch, *names: str) -> Cell:
 class _Texts:
     """The text cells of fixed sequences. A sequence that the trainer may have cut is checked against its original."""
 
-    def __init__(self, seen: Sequences, prompt: Cell) -> None:
+    def __init__(self, seen: Sequences, prompt: Cell, whole: Cell = lambda place: None) -> None:
+        self._whole = whole
         self.tokens = None if seen.tokens is None else on_host(seen.tokens)
         #: Each sequence's log-ratio, where the reference's log-probs were worked out beforehand, as sums.
         self._logratios = None
@@ -66,7 +67,7 @@ class _Texts:
         shown = with_images(original, self._images(place))
         if self.tokens is None:
             return shown
-        return Tokens(self.tokens.uncounted_ids(place), original=shown, uncut=self._uncut(place, original))
+        return self._part(self.tokens.uncounted_ids(place), place, place, original)._replace(original=shown)
 
     def completion(self, original: Cell, first: int = 0) -> Computed:
         def cell(place: int) -> Any:
@@ -75,7 +76,7 @@ class _Texts:
                 return given
             ids = self.tokens.counted("ids", sequence)
             assert ids is not None
-            return Tokens(ids, original=given, uncut=self._uncut(sequence, given))
+            return self._part(ids, place, sequence, given)
 
         return Computed(cell)
 
@@ -100,10 +101,13 @@ class _Texts:
         policy, reference = (self.tokens.mean(name, *sequences) for name in ("logprob", "reference"))
         return None if policy is None or reference is None else policy - reference
 
-    def _uncut(self, sequence: int, original: Any) -> tuple[np.ndarray, Any] | None:
+    def _part(self, ids: np.ndarray, place: int, sequence: int, original: Any) -> Tokens:
         assert self.tokens is not None
-        ids = self.tokens.all_ids(sequence)
-        return (ids, original) if len(ids) >= (self._max_length or self.tokens.longest) else None
+        all_ids = self.tokens.all_ids(sequence)
+        if len(all_ids) < (self._max_length or self.tokens.longest):
+            return Tokens(ids, original=original, within=(all_ids, None))
+        sources = [self._prompt(place), original, self._whole(place)]
+        return Tokens(ids, original=original, uncut=(all_ids, original), within=(all_ids, sources))
 
 
 def _without(end: str, text: Any) -> Any:
@@ -157,7 +161,7 @@ def _supervised(seen: Supervised | HiddenSupervised) -> Rows:
             return texts.prompt_id(place)
         return prompt_id(_without(end, text(place)) or texts.tokens.all_ids(place).tolist())
 
-    texts = _Texts(seen, part(prompt, slice(-1)))
+    texts = _Texts(seen, part(prompt, slice(-1)), text)
     assert seen.lengths is not None
     columns: dict[str, Column] = {"completion": texts.completion(part(completion, slice(-1, None)))}
     length: dict[str, Column] = {"length": Numbers(seen.lengths)}

@@ -27,6 +27,8 @@ class Tokens(NamedTuple):
     written: np.ndarray | None = None
     #: Set if the sequence is as long as the trainer allows: all its ids, and the content that must be in them.
     uncut: tuple[np.ndarray, Any] | None = None
+    #: Set if the ids are part of a sequence: all its ids and, if it may have been cut, what it was made from.
+    within: tuple[np.ndarray, Any] | None = None
 
 
 class Column:

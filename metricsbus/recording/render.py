@@ -17,6 +17,8 @@ from metricsbus.redaction import Redactor
 MAX_CHARS = 8_000
 #: Longer text is cut before anything else is done with it.
 MAX_WHOLE_CHARS = 1_000_000
+#: How far redaction looks past the edges of a part of a sequence.
+_CONTEXT_CHARS = 4_000
 
 Number = float | int | bool | None
 
@@ -32,6 +34,26 @@ class _Watched:
         safe = self._redact(text)
         self.changed |= safe != text
         return safe
+
+    def between(self, before: str, text: str, after: str) -> str:
+        """The text without its share of anything that redaction removes only when it sees both sides of an edge."""
+        before, after = before[-_CONTEXT_CHARS:], after[:_CONTEXT_CHARS]
+        if not (before or after) or (whole := self._redact(before + text + after)) == before + text + after:
+            return text
+        head, own, tail = (self._redact(part) if part else "" for part in (before, text, after))
+        if head + own + tail == whole:
+            return text
+        self.changed = True
+        whole = whole[_common_start(head, whole) :]
+        return whole[: len(whole) - _common_start(tail[::-1], whole[::-1])]
+
+    def cut_off(self, text: str, sources: Any) -> str:
+        """How the text went on before it was cut, if that was within a source that has something to redact."""
+        for source in (source.strip() for source in _texts_in(sources) if self._redact(source) != source):
+            for kept in range(min(len(source) - 1, len(text)), 0, -1):
+                if source[kept - 1] == text[-1] and text.endswith(source[:kept]):
+                    return source[kept:]
+        return ""
 
 
 class Renderer:
@@ -96,7 +118,7 @@ class Renderer:
             cells[name] = cut(content.marked(), self._max_chars)
             images.update(content.images)
             if isinstance(raw, Tokens) and raw.scores and self.decoder.tokenizer is not None:
-                watched(self.decoder.text(raw.ids))
+                watched(self._decoded(raw, watched))
                 if not watched.changed:  # tokens would spell out what redaction took away
                     views[name] = Tokens(raw.ids, raw.scores, written=raw.written)
         return row._replace(cells=cells | {"tokens": views} if views else cells, images=list(images.values()))
@@ -112,7 +134,18 @@ class Renderer:
             # A cut could leave half a secret, which no rule would match.
             if raw.uncut is None or redact.changed or _holds(self.decoder.text(raw.uncut[0]), raw.uncut[1]):
                 return content
-        return content_of(self.decoder.without_end(self.decoder.text(raw.ids)), redact)
+        return content_of(self.decoder.without_end(self._decoded(raw, redact)), redact)
+
+    def _decoded(self, raw: Tokens, redact: _Watched) -> str:
+        """A secret may lie across the end of the prompt, or across the trainer's cut, where no rule would match it."""
+        text = self.decoder.text(raw.ids)
+        if raw.within is None:
+            return text
+        sequence = self.decoder.text(raw.within[0])
+        if (start := 0 if sequence.startswith(text) else sequence.rfind(text)) < 0:  # it has gaps
+            sequence, start = text, 0
+        after = sequence[start + len(text) :] + redact.cut_off(sequence, raw.within[1])
+        return redact.between(sequence[:start], text, after)
 
     def _with_environment(self, raw: Tokens, redact: _Watched) -> Content:
         """A completion in which only a mask tells the model's tokens from the environment's."""
@@ -141,10 +174,20 @@ def _names_its_speakers(completion: Any) -> bool:
     return is_chat(completion) and any(message["role"] != "assistant" for message in completion)
 
 
+def _common_start(one: str, other: str) -> int:
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _texts_in(content: Any) -> list[str]:
+    """The text of a string or a chat, or of a list of those."""
+    if isinstance(content, Mapping):
+        return _texts_in(content.get("content") or content.get("text"))
+    if isinstance(content, list):
+        return [text for part in content for text in _texts_in(part)]
+    return [content] if isinstance(content, str) else []
+
+
 def _holds(decoded: str, content: Any) -> bool:
     """Whether all the text of a string or a chat is in the decoded sequence. Templates may move spaces."""
-    if isinstance(content, Mapping):
-        return _holds(decoded, content.get("content") or content.get("text"))
-    if isinstance(content, list):
-        return all(_holds(decoded, part) for part in content)
-    return not isinstance(content, str) or "".join(content.split()) in "".join(decoded.split())
+    decoded = "".join(decoded.split())
+    return all("".join(text.split()) in decoded for text in _texts_in(content))

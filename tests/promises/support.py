@@ -22,6 +22,10 @@ def constant(name, value):
     return reward(name, lambda ids, step: value)
 
 
+def chat(*texts):
+    return [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
+
+
 class AfterStep(TrainerCallback):
     """Calls `act` with each step's number, before that step is logged or saved."""
 

@@ -9,15 +9,11 @@ import trl
 from datasets import Dataset
 
 from metricsbus import MetricsBus, load_run
-from tests.promises.support import AfterStep, constant, saying, spelling_grpo
+from tests.promises.support import AfterStep, chat, constant, saying, spelling_grpo
 from tests.support import oracle, stock, tiny
 from tests.support.runs import lines, no_notices, notices
 
 TABLES = ("samples", "examples")
-
-
-def chat(*texts):
-    return [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
 
 
 def sft(out, rows, **config):

@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from metricsbus import MetricsBus, current, load_run
 from metricsbus.cli import main
-from tests.promises.support import AfterStep, Keeping, constant, saying, spelling_grpo
+from tests.promises.support import AfterStep, Keeping, chat, constant, saying, spelling_grpo
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.readback import Markup, WandbRun, offline_wandb
@@ -141,6 +141,29 @@ def test_a_secret_that_max_length_cuts_in_two_is_not_half_shown(method, tmp_path
     getattr(trl, f"{method}Trainer")(tiny.model(0, 258), callbacks=[MetricsBus(keep="text")], **parts).train()
     assert set(load_run(tmp_path, "examples")[sides[0]]) == {" <REDACTED>"}
     assert not leaks_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("row", "max_length", "shown"),
+    [
+        ({"text": f"{FROM_ENVIRONMENT} is it"}, 99, ("<REDACTED>", "<REDACTED> is it")),
+        ({"text": f"{USERS} and {SHAPED}"}, 99, ("[name]", "[name] and <REDACTED>")),
+        ({"text": f"key {FROM_ENVIRONMENT}"}, 18, ("k", "ey <REDACTED>")),
+        ({"text": f"ask {USERS} or {SHAPED}"}, 40, ("a", "sk [name] or <REDACTED>")),
+        ({"messages": chat(FROM_ENVIRONMENT, "ok")}, 16, ("user: <REDACTED>", ":<REDACTED>")),
+    ],
+)
+def test_a_secret_across_the_edge_of_decoded_text_is_not_half_shown(row, max_length, shown, tmp_path, monkeypatch):
+    """In plain text the first token, which carries no loss, is the prompt."""
+    monkeypatch.setenv("DEMO_API_KEY", FROM_ENVIRONMENT)
+    args = tiny.arguments(trl.SFTConfig, tmp_path, max_length=max_length, max_steps=1, loss_type="nll")
+    bus = MetricsBus(keep="text", redact=lambda text: text.replace(USERS, "[name]"))
+    parts = {"train_dataset": Dataset.from_list([row]), "processing_class": tiny.tokenizer(None)}
+    trl.SFTTrainer(tiny.model(0, 258), args, callbacks=[bus], **parts).train()
+    for table in ("samples", "examples"):
+        [seen] = load_run(tmp_path, table).itertuples()
+        assert (seen.prompt, seen.completion) == shown
+    assert "tokens" not in lines(tmp_path, "samples")[0]
 
 
 @pytest.mark.trl_latest
