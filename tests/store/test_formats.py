@@ -59,7 +59,15 @@ def test_a_sample_resumes_to_the_values_of_a_whole_run(whole, version, tmp_path)
     assert {key: one["counts"] for key, one in second["histograms"].items()} == {
         key: one["counts"] for key, one in then["histograms"].items()
     }
-    assert list(load_run(tmp_path, "samples", steps=4).prompt) == list(load_run(source, "samples", steps=4).prompt)
+    shown, whole_table = (list(load_run(run, "samples", steps=4).prompt) for run in (tmp_path, source))
+    if (version, method) == ("1", "grpo"):  # its rows have no KL, so the highest is that since the resume
+        window = load_run(source, "examples", steps=[3, 4])
+        assert set(shown) == {
+            window.prompt[window.reward.idxmax()],
+            window.prompt[window.query("step == 4").kl.idxmax()],
+        }
+    else:
+        assert shown == whole_table
     with notices() as heard:
         steps = list(load_run(tmp_path, "examples").step)
     kept = [step for step in load_run(source, "examples").step if version == "2" or step == 4]

@@ -36,6 +36,7 @@ def trained(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_every_table_has_its_windows_highest_kl(trained, run):
     rows, every, tables = examples(trained / run), RUNS[run][2]["logging_steps"], load_run(trained / run, "samples")

@@ -68,7 +68,7 @@ def killed_in_step_6(name, out):
     trainer.train()
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("grpo", 3), ("dpo", 1)])
+@pytest.mark.parametrize(("name", "ranks"), [pytest.param("grpo", 3, marks=pytest.mark.slow), ("dpo", 1)])
 def test_after_kill_9_a_resume_on_other_ranks_leaves_each_example_once(name, ranks, tmp_path):
     train(name, tmp_path / "whole")
     whole, out = comparable(tmp_path / "whole"), tmp_path / "killed"
@@ -81,7 +81,7 @@ def test_after_kill_9_a_resume_on_other_ranks_leaves_each_example_once(name, ran
     assert examples(out).example_id.is_unique and len(pd.read_parquet(out / "metricsbus/examples")) == len(whole)
 
 
-@pytest.mark.parametrize("name", ["grpo", "bundled grpo"])
+@pytest.mark.parametrize("name", ["grpo", pytest.param("bundled grpo", marks=pytest.mark.slow)])
 def test_completions_that_a_checkpoint_found_unused_stay_since_the_logs_count_them(name, tmp_path):
     def run(resume=None):
         config = {"steps_per_generation": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 1}

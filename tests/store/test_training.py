@@ -1,7 +1,10 @@
 """Real trainers on two ranks leave one row for each real example, and the rows add up to the logs."""
 
 from collections import Counter
+from functools import cache
+from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -36,15 +39,26 @@ RUNS |= {
     "bundled dpo packed": ("bundled dpo", {"padding_free": True}),
     "bundled grpo packed": ("bundled grpo", {"padding_free": True}),
 }
-ONE_USE = [run for run in RUNS if "reusing" not in run]
+#: These share one launch, and the rest share a slow one.
+QUICK = ("dpo", "kto", "reward", "sft", "grpo", "rloo", "bundled dpo", "bundled grpo", "grpo reusing")
 
 pytestmark = pytest.mark.trl_latest
 
 
-def train_all(out):
+class Trained(NamedTuple):
+    run: str
+    name: str
+    out: Path
+    #: What its reward function saw, on both ranks.
+    seen: list
+    #: The trainer's datasets, by split.
+    data: dict
+
+
+def train_all(out, runs):
     seen = {}
-    for run, (name, config) in RUNS.items():
-        witness = Witness()
+    for run in runs:
+        (name, config), witness = RUNS[run], Witness()
         evaluating = {} if name == "online_dpo" else {"eval_strategy": "epoch"}
         trainer = trainers.build(name, out / run, {"keep": "text"}, witness, **evaluating | config)
         with no_notices():
@@ -54,22 +68,37 @@ def train_all(out):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """The folder of the runs, what each run's reward function saw on both ranks, and each trainer's datasets."""
-    out = tmp_path_factory.mktemp("trained")
-    first, second = run_ranks(2, train_all, out)
-    return out, {run: first[run][0] + second[run][0] for run in RUNS}, {run: first[run][1] for run in RUNS}
+def launch(tmp_path_factory):
+    @cache
+    def both_ranks(is_quick):
+        out = tmp_path_factory.mktemp("trained")
+        return out, *run_ranks(2, train_all, out, [run for run in RUNS if (run in QUICK) == is_quick])
+
+    return both_ranks
 
 
-@pytest.mark.parametrize("run", ONE_USE)
-def test_grouping_the_rows_gives_the_logged_means(trained, run):
-    trainers.assert_rows_give_the_logs(method_of(RUNS[run][0]), trained[0] / run)
+@pytest.fixture
+def trained(launch, request):
+    run = request.param
+    out, first, second = launch(run in QUICK)
+    return Trained(run, RUNS[run][0], out / run, first[run][0] + second[run][0], first[run][1])
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_each_real_example_has_one_row_that_names_its_prompt(trained, run):
-    name, rows = RUNS[run][0], examples(trained[0] / run)
-    data, copies = trained[2][run], 2 if name in GROUPED else 1
+def for_runs(wanted):
+    runs = [run for run, (name, _) in RUNS.items() if wanted(run, name)]
+    marked = [pytest.param(run, marks=() if run in QUICK else pytest.mark.slow) for run in runs]
+    return pytest.mark.parametrize("trained", marked, indirect=True)
+
+
+@for_runs(lambda run, name: "reusing" not in run)
+def test_grouping_the_rows_gives_the_logged_means(trained):
+    trainers.assert_rows_give_the_logs(method_of(trained.name), trained.out)
+
+
+@for_runs(lambda run, name: True)
+def test_each_real_example_has_one_row_that_names_its_prompt(trained):
+    run, name, out, _, data = trained
+    rows, copies = examples(out), 2 if name in GROUPED else 1
     for row in rows.itertuples():
         given = data[row.split][row.dataset_row]
         assert (row.prompt, row.prompt_id) == (given["prompt"], prompt_id(given["prompt"]))
@@ -84,9 +113,9 @@ def test_each_real_example_has_one_row_that_names_its_prompt(trained, run):
     assert [list(epoch.values()) for epoch in epochs] == [[copies] * prompts] * 2
 
 
-@pytest.mark.parametrize("run", [run for run, (name, _) in RUNS.items() if name in GROUPED])
-def test_a_rollout_has_its_own_text_kl_and_entropy_and_the_step_that_first_used_it(trained, run):
-    seen, rows = trained[1][run], examples(trained[0] / run)
+@for_runs(lambda run, name: name in GROUPED)
+def test_a_rollout_has_its_own_text_kl_and_entropy_and_the_step_that_first_used_it(trained):
+    run, seen, rows = trained.run, trained.seen, examples(trained.out)
     paid = {reward: (prompt, ids) for prompt, ids, reward, _ in seen}
     for row in rows.itertuples():
         prompt, ids = paid[row.reward]
@@ -114,9 +143,9 @@ def assert_fixed_examples_have_their_own_values(out, has_reference=True):
             assert row["kl"] == pytest.approx(fmean(a["logp"] - b["logp"] for a, b in tokens), abs=1e-4)
 
 
-@pytest.mark.parametrize("run", [run for run, (name, _) in RUNS.items() if method_of(name) in ("dpo", "kto", "sft")])
-def test_a_fixed_example_has_its_own_kl_and_entropy(trained, run):
-    assert_fixed_examples_have_their_own_values(trained[0] / run, has_reference=run != "sft")
+@for_runs(lambda run, name: method_of(name) in ("dpo", "kto", "sft"))
+def test_a_fixed_example_has_its_own_kl_and_entropy(trained):
+    assert_fixed_examples_have_their_own_values(trained.out, has_reference=trained.name != "sft")
 
 
 @pytest.mark.parametrize("name", ["dpo", "kto"])
@@ -146,6 +175,7 @@ def tensor_parallel(out):
         trainer.evaluate()
 
 
+@pytest.mark.slow
 def test_a_tensor_parallel_peer_adds_no_copy_and_is_not_missed(tmp_path):
     tiny.model(vocab_size=14).save_pretrained(tmp_path / "model")
     run_ranks(2, tensor_parallel, tmp_path)

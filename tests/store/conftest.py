@@ -1,0 +1,1 @@
+from tests.promises.conftest import _quick_collections  # noqa: F401
