@@ -5,11 +5,14 @@ A subcommand imports what it needs only when it runs, so that ``--help`` is quic
 
 import argparse
 import io
-import pkgutil
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+
+#: In the order of ``--help``.
+_COMMANDS = ("explain", "view", "report", "prompts", "compare", "import_", "run", "dashboard", "demo")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples hold any text, whatever the terminal's encoding
     try:
-        return options.run(options) or 0
+        status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader has seen enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except ModuleNotFoundError as error:
         hint = "; in a clone of metricsbus, run: pip install '.[all]'" if error.name else ""
         print(f"metricsbus: {error}{hint}", file=sys.stderr)
@@ -30,10 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="metricsbus", description="Exact metrics for DPO and GRPO training.")
+    parser = argparse.ArgumentParser(prog="metricsbus", description="Ask a DPO or GRPO run what it is learning.")
     parser.add_argument("--version", action="version", version=version("metricsbus"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}").add_parser(commands)
+    for name in _COMMANDS:
+        import_module(f"{__name__}.{name}").add_parser(commands)
     return parser

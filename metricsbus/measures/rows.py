@@ -201,9 +201,8 @@ def _rated(seen: RatedPairs) -> Rows:
     def identity(place: int) -> str:
         if prompt(place) is not None:
             return prompt_id(prompt(place))
-        return prompt_id(
-            [_without(end, chosen(place)) or tokens.all_ids(place).tolist(), _without(end, rejected(place))]
-        )
+        first = tokens.all_ids(place).tolist() if chosen(place) is None else _without(end, chosen(place))
+        return prompt_id([first, _without(end, rejected(place))])
 
     columns: dict[str, Column] = {
         "prompt": Computed(lambda place: prompt(place) or ""),
