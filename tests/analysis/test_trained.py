@@ -6,12 +6,11 @@ import re
 import pytest
 import trl
 from datasets import Dataset
-from PIL import Image
 from transformers import LlamaForSequenceClassification
 
 from metricsbus import MetricsBus, drop_prompts, explain, load_run
-from metricsbus.content import prompt_id
 from tests.analysis.made import printed
+from tests.store import test_pictures
 from tests.support import stock, tiny
 
 NAMES = ["ab", "cd", "ef", "gh"]
@@ -116,9 +115,11 @@ def test_a_pair_with_an_empty_side_can_be_dropped(tmp_path):
     assert list(drop_prompts(data, examples[examples.number == 1].prompt_id)["number"]) == [0]
 
 
-@pytest.mark.parametrize("column", ["image", "images"])
-def test_rows_that_differ_only_in_their_pictures_are_told_apart(column):
-    pictures = [Image.new("RGB", (4, 4), colour) for colour in ("red", "blue")]
-    cells = pictures if column == "image" else [[picture] for picture in pictures]
-    data = Dataset.from_dict({"prompt": [asked("ab")] * 2, column: cells, "number": [0, 1]})
-    assert list(drop_prompts(data, [prompt_id(asked("ab"), pictures[0])])["number"]) == [1]
+@pytest.mark.trl_latest
+@pytest.mark.parametrize("method", ["grpo", "dpo", "sft"])
+def test_rows_that_differ_only_in_their_pictures_are_told_apart(method, tmp_path):
+    data = test_pictures.train(method, tmp_path, {"keep": "numbers"})
+    examples = load_run(tmp_path, "examples")
+    red = examples[examples.number == 0].prompt_id
+    one_each = data.map(lambda row: {"image": row["images"][0]}, remove_columns="images")
+    assert list(drop_prompts(data, red)["number"]) == list(drop_prompts(one_each, red)["number"]) == [1, 2]
