@@ -60,7 +60,7 @@ def _conditions(steps: Collection[int] | None, splits: Collection[str] | None) -
         conditions.append("step IN ?")
         values.append(list(steps))
     if splits is not None:
-        conditions.append("split IN ?::VARCHAR[]")
+        conditions.append("list_contains(?::VARCHAR[], split)")
         values.append(list(map(storable, splits)))
     return " AND ".join(conditions), values
 
