@@ -1,4 +1,4 @@
-"""`python -m tests.benchmarks.gpu`: a step's time on a GPU with the default bus, and without it.
+"""`python -m tests.benchmarks.gpu [dpo] [grpo] [sft] [control] [clock]`: a step's time on a GPU, with a bus and not.
 
 The two trainers are alive at once, in processes of their own, and take turns of ten steps. A turn has a log in
 its middle, so that the writing which follows a log is not done in the other trainer's turn. Both log to TensorBoard.
@@ -11,6 +11,7 @@ import io
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,9 +23,10 @@ import tests.conftest  # noqa: F401
 from metricsbus.observations.timing import PARTS
 from tests.benchmarks.trainers import LOG_EVERY, Turns
 from tests.gpu import smollm
-from tests.gpu.support import STOCK
 
-TURNS = 13
+TURNS = 9
+#: The trainer, and the bus of its first side.
+PAIRS = {"dpo": ("dpo", {}), "grpo": ("grpo", {}), "sft": ("packed sft", {}), "control": ("dpo", None)}
 #: About 50 ms of a GPU's cycles.
 DELAY = 10**8
 
@@ -87,10 +89,10 @@ def clock(name):
     )
 
 
-def compare():
+def compare(wanted):
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
-        for name, first in [(name, {}) for name in STOCK] + [("dpo", None)]:
+        for name, first in [pair for part, pair in PAIRS.items() if part in wanted]:
             barrier = manager.Barrier(2)
             sides = [pool.submit(side, name, bus, barrier, second) for second, bus in enumerate((first, None))]
             for future in sides:
@@ -103,7 +105,7 @@ def compare():
                 f"ratio {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
                 flush=True,
             )
-        for name in ("dpo", "grpo"):
+        for name in ("grpo", "dpo") if "clock" in wanted else ():
             print(pool.submit(clock, name).result(), flush=True)
 
 
@@ -112,7 +114,7 @@ def main():
         print(f"Skipped: torch {torch.__version__} finds no CUDA GPU.")
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores", flush=True)
-    compare()
+    compare(sys.argv[1:] or [*PAIRS, "clock"])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import random
 
 import torch
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, set_seed
 
 from tests.gpu.support import build
@@ -33,9 +33,12 @@ def model(seed):
 
 @functools.cache
 def tokenizer():
-    words = ["<pad>", "<eos>", *(f"w{number}" for number in range(2, SHAPE["vocab_size"]))]
+    """Byte-level, as SmolLM2's is, so that a text is its tokens' texts joined."""
+    words = ["<pad>", "<eos>", *(f"Ġw{number}" for number in range(2, SHAPE["vocab_size"]))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(" ", "merged_with_next"), as_bytes])
+    backend.decoder = decoders.ByteLevel()
     names = ["input_ids", "attention_mask"]
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", model_input_names=names

@@ -71,12 +71,18 @@ class Results(dict):
 
     def __getitem__(self, case):
         result = super().__getitem__(case)
+        if isinstance(result, Skipped):
+            pytest.skip(result)
         assert not isinstance(result, Failure), result
         return result
 
 
 class Failure(str):
     """A traceback."""
+
+
+class Skipped(str):
+    """A reason."""
 
 
 def on_gpu(function, cases, *args, count=1, backend=None):
@@ -100,6 +106,8 @@ def _rank(backend, function, cases, *args):
     for case in cases:
         try:
             results[case] = function(case, *args)
+        except pytest.skip.Exception as skipped:
+            results[case] = Skipped(skipped)
         except Exception:
             results[case] = Failure(traceback.format_exc())
     return results

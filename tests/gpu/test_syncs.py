@@ -47,8 +47,11 @@ def with_and_without(case, out):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return on_gpu(with_and_without, [*CASES, ("planted", None)], tmp_path_factory.mktemp("syncs"))[0]
+def results(request, tmp_path_factory):
+    """Only for the selected tests, since each case takes a while."""
+    selected = [getattr(item, "callspec", None) for item in request.session.items if item.module is request.module]
+    cases = [(spec.params["name"], spec.params["column"]) if spec else ("planted", None) for spec in selected]
+    return on_gpu(with_and_without, cases, tmp_path_factory.mktemp("syncs"))[0]
 
 
 @pytest.mark.parametrize(("name", "column"), CASES)
