@@ -48,7 +48,7 @@ def measure() -> dict:
                 page = browser.new_page(viewport={"width": 1440, "height": 900})
                 start = time.perf_counter()
                 page.goto(report.as_uri())
-                page.wait_for_function("document.querySelectorAll('.chart[data-drawn]').length >= 4")
+                page.locator(".chart[data-drawn]").nth(3).wait_for()
                 opened.append(time.perf_counter() - start)
                 notes = page.locator(".note").first.text_content()
                 pages.follow(page, page.get_by_role("link", name="Examples", exact=True))

@@ -61,7 +61,7 @@ def read(page, url, timed):
 
     with timed("the first charts"):
         page.goto(url)
-        page.wait_for_function("document.querySelectorAll('.chart[data-drawn]').length >= 4")
+        page.locator(".chart[data-drawn]").nth(3).wait_for()
     with timed("findings, in the background"):
         page.wait_for_selector(".findings[data-drawn]")
     page.wait_for_timeout(10_000)  # the reader reads them
