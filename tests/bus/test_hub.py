@@ -51,6 +51,14 @@ class Hub(BaseHTTPRequestHandler):
         else:
             assert path[-1] == "validate-yaml", self.path
             reply = {}
+        self._reply(reply)
+
+    def do_GET(self):
+        """Older clients ask how a repository takes large files."""
+        assert self.path.endswith("expand=xetEnabled"), self.path
+        self._reply({"id": "/".join(self.path.split("/")[3:5]), "xetEnabled": False})
+
+    def _reply(self, reply):
         self.send_response(200)
         self.send_header("Content-Length", str(len(data := json.dumps(reply).encode())))
         self.end_headers()

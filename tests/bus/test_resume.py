@@ -21,19 +21,20 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
 def dpo(out, size, resume=None, bus={}):  # noqa: B006
-    trainer = stock.dpo(out, bus, tiny.pairs(23), per_device_train_batch_size=size, logging_steps=3, **SAVING)
+    # Before transformers 5, CPU ranks cannot load an optimizer's state.
+    options = SAVING | {"per_device_train_batch_size": size, "logging_steps": 3, "save_only_model": True}
+    trainer = stock.dpo(out, bus, tiny.pairs(23), **options)
     with no_notices():
         trainer.train(resume)
-    return [
-        {key: x for key, x in log.items() if not key.startswith(UNREPEATABLE)}
-        for log in windows(trainer)
-    ]
+    return [{key: x for key, x in log.items() if not key.startswith(UNREPEATABLE)} for log in windows(trainer)]
 
 
 def test_the_open_window_and_totals_resume_onto_other_ranks(tmp_path):
     whole = run_ranks(2, dpo, tmp_path, 3)[0]
     steps, rows = [line["step"] for line in lines(tmp_path)], lines(tmp_path, "samples")
     assert [log["step"] for log in whole] == [3, 4]
+    state = tmp_path / "checkpoint-2" / "trainer_state.json"  # old transformers would take up its batch size
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": None}))
     for ranks, size in ((3, 2), (1, 6)):
         first, last = run_ranks(ranks, dpo, tmp_path, size, str(tmp_path / "checkpoint-2"))[0]
         assert_has(first, whole[0])
