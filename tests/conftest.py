@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,3 +26,11 @@ def _no_precision_left_over():
     """Before transformers 5, bf16=True sets this variable, and every later Trainer of the process obeys it."""
     yield
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Every `train()` collects garbage, and going through all the imports would be most of a tiny run's time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -43,15 +43,27 @@ def _two_sided(seen: PolicyUpdate) -> Clipping | None:
 
 
 @metric("clip_ratio/low_mean", PolicyUpdate, replaces=True, sliced=False)
-@metric("clip_ratio/low_min", PolicyUpdate, "min", replaces=True)
 def clipped_below(seen: PolicyUpdate) -> Values:
     return (clipping.low, clipping.tokens) if (clipping := _two_sided(seen)) else None
 
 
 @metric("clip_ratio/high_mean", PolicyUpdate, replaces=True, sliced=False)
-@metric("clip_ratio/high_max", PolicyUpdate, "max", replaces=True)
 def clipped_above(seen: PolicyUpdate) -> Values:
     return (clipping.high, clipping.tokens) if (clipping := _two_sided(seen)) else None
+
+
+def _by_completion(clipping: Clipping, shares: Tensor) -> Values:
+    return shares, None if clipping.tokens is None else clipping.tokens > 0
+
+
+@metric("clip_ratio/low_min", PolicyUpdate, "min", replaces=True)
+def least_clipped_below(seen: PolicyUpdate) -> Values:
+    return _by_completion(clipping, clipping.low) if (clipping := _two_sided(seen)) else None
+
+
+@metric("clip_ratio/high_max", PolicyUpdate, "max", replaces=True)
+def most_clipped_above(seen: PolicyUpdate) -> Values:
+    return _by_completion(clipping, clipping.high) if (clipping := _two_sided(seen)) else None
 
 
 @metric("clip_ratio/region_mean", PolicyUpdate, replaces=True, sliced=False, chart="Policy")

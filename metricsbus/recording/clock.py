@@ -31,7 +31,11 @@ class _HostEvent:
 class Clock:
     def __init__(self, device: torch.device | None) -> None:
         """With no device, it does nothing."""
-        self._device, self._thread = device, threading.get_ident()
+        self._is_on, self._thread = device is not None, threading.get_ident()
+        # Looking the stream up, or making an event, costs more than recording one. So both are kept.
+        self._backend: Any = torch.get_device_module(device) if device and device.type in ("cuda", "xpu") else None
+        self._stream = self._backend and self._backend.current_stream(device)
+        self._spare_events: list[Any] = []
         self._open: tuple[str, ...] = ()
         #: Each is an event, and the spans that were open from then on.
         self._marks: deque[tuple[Any, tuple[str, ...]]] = deque()
@@ -79,12 +83,11 @@ class Clock:
         return timing
 
     def _mark(self) -> None:
-        if self._device is None:
+        if not self._is_on:
             return
-        if self._device.type in ("cuda", "xpu"):
-            backend = torch.get_device_module(self._device)
-            event = backend.Event(enable_timing=True)
-            event.record(backend.current_stream(self._device))
+        if self._backend is not None:
+            event = self._spare_events.pop() if self._spare_events else self._backend.Event(enable_timing=True)
+            event.record(self._stream)
         else:
             event = _HostEvent()
         self._marks.append((event, self._open))
@@ -95,3 +98,5 @@ class Clock:
         while len(self._marks) > 1 and self._marks[1][0].query():
             event, spans = self._marks.popleft()
             self._seconds[spans] += event.elapsed_time(self._marks[0][0]) / 1e3
+            if self._backend is not None:
+                self._spare_events.append(event)
