@@ -33,9 +33,9 @@ def test_the_open_window_and_totals_resume_onto_other_ranks(tmp_path):
     whole = run_ranks(2, dpo, tmp_path, 3)[0]
     steps, rows = [line["step"] for line in lines(tmp_path)], lines(tmp_path, "samples")
     assert [log["step"] for log in whole] == [3, 4]
-    state = tmp_path / "checkpoint-2" / "trainer_state.json"  # old transformers would take up its batch size
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": None}))
+    state = tmp_path / "checkpoint-2" / "trainer_state.json"  # old transformers takes its batch size from here
     for ranks, size in ((3, 2), (1, 6)):
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": size}))
         first, last = run_ranks(ranks, dpo, tmp_path, size, str(tmp_path / "checkpoint-2"))[0]
         assert_has(first, whole[0])
         assert_has(last, {key: x for key, x in whole[1].items() if key != "num_tokens"})  # one rank needs no filler
