@@ -97,3 +97,11 @@ def search(page, text):
     page.get_by_role("searchbox", name="Search").fill(text)
     page.keyboard.press("Enter")
     return settle(page)
+
+
+def back(page):
+    """Presses Back, and returns the URL's new fragment. On a busy machine ``page.url`` lags behind."""
+    return page.evaluate("""new Promise((done) => {
+        addEventListener("hashchange", () => done(location.hash), { once: true });
+        history.back();
+    })""")

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.viewer import pages
-from tests.viewer.pages import card, click_at, column, follow, marker, search, settle, whole_column
+from tests.viewer.pages import back, card, click_at, column, follow, marker, search, settle, whole_column
 from tests.viewer.runs import PHRASE, grpo
 
 pytestmark = pytest.mark.slow
@@ -58,9 +58,8 @@ def test_a_click_where_four_lines_share_a_step_opens_that_lines_examples(visit, 
         click_at(page, marker(page, "reward", line, -1))
         behind = [one for one in site.examples[run] if one.split == split and one.step in steps]
         assert shown(page) == tags(texts(behind, bool))
-        page.go_back()
-        while "#examples" in page.url:
-            page.go_back()
+        while back(page).startswith("#examples"):
+            pass
         assert settle(page).locator("header [aria-current]").inner_text() == "Overview"
 
 
