@@ -1,1 +1,0 @@
-from tests.promises.conftest import _quick_collections  # noqa: F401
