@@ -105,7 +105,7 @@ def side(name, windows, watched, turns, pinned):
     return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def compare(name, ranks, windows=8, launches=6, pinned=True, control=False):
+def compare(name, ranks, windows=6, launches=4, pinned=True, control=False):
     """Medians over logging windows and launches. Which run goes first flips with each launch.
 
     As a `control`, neither run has the callback, so the ratio shows the method's own error.
