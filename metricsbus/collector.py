@@ -112,7 +112,7 @@ class Collector:
     def unbatched(self, size: int) -> Batch:
         """Examples that no batch accounts for. They are numbered by rank."""
         self._unbatched += size
-        return Batch.of(size, (self.setup.ranks.index + 1 << RANK_BIT) + self._unbatched - size)
+        return Batch.of(size, ((self.setup.ranks.index + 1) << RANK_BIT) + self._unbatched - size)
 
     @torch.inference_mode()
     def observe(self, seen: Observation) -> None:

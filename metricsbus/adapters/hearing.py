@@ -1,5 +1,6 @@
 """Notes the calls that a trainer makes to its own methods."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from metricsbus.swapping import Wrapper
 
 
 class Call(NamedTuple):
-    #: The positional arguments, then the values of the keywords.
+    #: In the order of the method's parameters, however they were passed.
     arguments: tuple[Any, ...]
     result: Any
 
@@ -39,5 +40,12 @@ class Hearing:
     def hear(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         if self._calls is not None:
-            self._calls[name].append(Call((*args, *kwargs.values()), result))
+            self._calls[name].append(Call(_in_order(method, args, kwargs), result))
         return result
+
+
+def _in_order(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    if len(kwargs) < 2:
+        return (*args, *kwargs.values())
+    places = {name: place for place, name in enumerate(inspect.signature(method).parameters)}
+    return (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: places.get(name, len(places)))))

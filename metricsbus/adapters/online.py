@@ -45,7 +45,7 @@ class GRPO(RollingOut):
 
     def _terms(self, objective: Objective, tokens: Scored, inputs: dict[str, Any]) -> Terms:
         earlier = (inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps"))
-        unmoved = earlier[0] is earlier[1] is objective.delta is None and objective.loss_type in CLIPPED
+        unmoved = all(x is None for x in (*earlier, objective.delta)) and objective.loss_type in CLIPPED
         if unmoved and not objective.beta and not self.collector.evaluating:
             return Terms(tokens.logprobs[:0], None, inputs["advantages"])  # TRL's default, in which no term is logged
         return token_terms(objective, tokens, inputs["advantages"], *earlier)

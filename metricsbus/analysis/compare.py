@@ -173,7 +173,7 @@ def _cautions(metric: str, overall: Interval, config: Sequence[Mapping[str, Any]
     notes = ["The interval is over prompts. It leaves out the variance between training seeds."]
     if overall.stderr is None:
         notes.append("One prompt is too few for an interval.")
-    elif overall.stderr <= _ROUNDING:
+    elif overall.stderr <= max(_ROUNDING, 1e-6 * abs(overall.difference)):  # rewards come as float32
         notes.append("Every prompt changed by the same amount, so the interval has no width and is too sure.")
     elif overall.prompts < 20:
         notes.append("With fewer than 20 prompts the interval is rough.")

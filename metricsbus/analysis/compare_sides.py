@@ -115,7 +115,10 @@ class Side:
             raise ValueError(f"{self.name} has training examples from step {steps[0]} to {steps[-1]}, not at {step}.")
         if self.split != "train" and step not in steps:
             listed = excerpt(", ".join(map(str, steps)), 200)
-            raise ValueError(f"{self.name} has no evaluation of {safe(self.split)} at step {step}, only at: {listed}.")
+            raise ValueError(
+                f"{self.name} has no evaluation of {safe(self.split)} at step {step}, only at: {listed}. "
+                "To compare training steps, pass --split train."
+            )
         return step
 
     def _label(self, slice_by: str | None) -> str:

@@ -1,4 +1,12 @@
-"""One call of ``train``, ``evaluate`` or ``predict``: tells the session what the trainer is doing."""
+"""One call of ``train``, ``evaluate`` or ``predict``: tells the session what the trainer is doing.
+
+A log passes four of these hooks, in this order:
+
+1. ``_maybe_log_save_evaluate`` notes that a scheduled log is due, as opposed to one of the user's.
+2. ``_outermost_log`` ends the window and adds our values, before any subclass's ``log`` runs.
+3. ``trainer_log`` chooses between ours and those that TRL's ``log`` has meanwhile written over them.
+4. ``_on_log`` writes the record, lets the reporters run, and then queues the log for the sinks.
+"""
 
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -163,7 +171,8 @@ class Binding:
 
     def _outermost_log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Before a subclass's ``log``, which so sees the exact values."""
-        session, (is_due, self._log_is_due) = self._session, (self._log_is_due, False)
+        session, is_due = self._session, self._log_is_due
+        self._log_is_due = False
         if not is_due:
             self._values.note(session.phase.tally)
             self._values.copy_lists()
@@ -192,8 +201,9 @@ class Binding:
 
     def _on_log(self, event: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
         """The record is written first, so that it has the log even if a reporter raises."""
-        outputs, (result, self._being_logged) = self._session.outputs, (self._being_logged, None)
-        entry = outputs.write(logs, result, self._session.phase.split)
+        outputs = self._session.outputs
+        entry = outputs.write(logs, self._being_logged, self._session.phase.split)
+        self._being_logged = None
         try:
             return self._after_our_writes(event, args, state, control, logs, **kwargs)
         finally:

@@ -123,8 +123,9 @@ class SelfCheck:
     def trusted(self, table: Table) -> Table:
         """The table without what the trainer computes in another way, or what we could not follow."""
         names = {name for kind in self._given_up for name in names_from(kind, table.reductions)} | self.distrusted
-        # A "loss" in the table is one that the user recorded.
-        return table.without((names | {LOSS, TOKEN_LOSS}) - {"loss"} if "loss" in self.distrusted else names - {"loss"})
+        if "loss" in self.distrusted:
+            names |= {LOSS, TOKEN_LOSS}
+        return table.without(names - {"loss"})  # a "loss" in the table is one that the user recorded
 
     def counts_tokens(self) -> bool:
         lost = NEW_TOKENS in self.distrusted or any(names_from(kind, [NEW_TOKENS]) for kind in self._given_up)
@@ -176,13 +177,17 @@ class SelfCheck:
         sums = np.stack([own[:batches] for own in by_rank])
 
         def compared(sums: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """Our loss of each batch, and whether it agrees."""
+            totals, weights = sums[..., [1, 3]], sums[..., [2, 4]]
             with np.errstate(all="ignore"):
-                ours = np.where(sums[..., 2::2] > 0, sums[..., 1::2] / sums[..., 2::2], 0).sum(-1)
+                ours = np.where(weights > 0, totals / weights, 0).sum(-1)
                 return ours, ~np.isfinite(ours) | np.isclose(ours, theirs, tolerance, tolerance / 10)
 
         theirs = sums[..., 0].mean(0)
         ours, agrees = compared(sums.sum(0), theirs)
-        for batch in np.flatnonzero(~(agrees | compared(sums, sums[..., 0])[1].all(0)))[:1]:
+        _, agrees_on_rank = compared(sums, sums[..., 0])
+        if len(differing := np.flatnonzero(~agrees & ~agrees_on_rank.all(0))):
+            batch = differing[0]
             self._distrust("loss", f"the trainer has {theirs[batch]:.6g} where we have {ours[batch]:.6g}")
 
     def _distrust(self, key: str, evidence: str) -> None:

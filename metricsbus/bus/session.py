@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from metricsbus.adapters.generic import Generic, tokenizer_of
 from metricsbus.bus import checkpoint, finishing
@@ -46,6 +46,13 @@ class Learned:
     added_keys: set[str] = field(default_factory=set)
 
 
+class _Call(NamedTuple):
+    """What lives only as long as the trainer's call, since it holds the trainer."""
+
+    adapter: Generic
+    values: TrainerValues
+
+
 class Session:
     def __init__(self, trainer: Any, settings: Settings) -> None:
         # A bus that is kept must not keep the model.
@@ -63,7 +70,7 @@ class Session:
         self._phases = [Phase(self.collectors[0])]
         self.recorder = TrainerRecorder(self.collectors, self._renderer)
         self.totals, self.learned = checkpoint.Totals(), Learned()
-        self._call: tuple[Generic, TrainerValues] | None = None
+        self._call: _Call | None = None
         self._has_trained, self._evaluations = False, 0
 
     @property
@@ -82,7 +89,7 @@ class Session:
     def opened(self, adapter: Generic, values: TrainerValues) -> Iterator[None]:
         """For one call of ``train``, ``evaluate`` or ``predict``."""
         self.outputs.open()
-        self._call, self.attempts.method = (adapter, values), adapter.method
+        self._call, self.attempts.method = _Call(adapter, values), adapter.method
         self.examples.keep = self.settings.kept(adapter.method) if self.setup.stores else None
         with ExitStack() as ending:
             ending.callback(setattr, self, "_call", None)
@@ -93,7 +100,7 @@ class Session:
     def begin_training(self, checkpoint_folder: str | None) -> None:
         assert self._call is not None
         self.outputs.write_unlogged()
-        self._call[1].skip()
+        self._call.values.skip()
         if self._has_trained:  # what was recorded before the first run is part of it
             self.collectors[0] = Collector(self.setup)
         self.collectors[0].clock = self._new_clock()
@@ -136,14 +143,14 @@ class Session:
         self._phases[0] = phase.next_window(step)
         result = self._result(phase, parcels, None if is_summary and not phase.new_tokens() else self.totals.tokens)
         if self.check.counts_tokens():
-            self._call[0].note_total_tokens(int(self.totals.tokens))
+            self._call.adapter.note_total_tokens(int(self.totals.tokens))
         result.offer(logs)
         return result
 
     @contextmanager
     def evaluating(self, prefix: str) -> Iterator[Phase]:
         assert self._call is not None
-        values = self._call[1]
+        values = self._call.values
         self.outputs.write_unlogged()
         values.note(self.phase.tally)
         self.attempts.begin_evaluation()

@@ -140,33 +140,28 @@ class TrainerValues:
 
     def settle(self, logs: MutableMapping[str, Any], result: Result) -> set[str]:
         """Decide between each value that the trainer has put into ``logs`` and ours. Gives those values' keys."""
-        own, theirs = result.own, set()
+        theirs = set()
         for listed in self._in(logs):
             key, logged, value = listed.key, listed.logged, logs[listed.logged]
             is_the_mean = self._is_the_mean(listed, value)
-            if listed.evaluating != result.evaluating and is_the_mean and self._adapter.reweights:
-                self._take_back(logs, logged)  # filed by the model's mode, which does not follow the call
-                if key not in own.replacing:
-                    logs[logged] = value
+            if listed.evaluating != result.evaluating:
+                # TRL goes by the model's mode, not by the call. We have this key under the right prefix.
+                if is_the_mean and key in result.own.replacing:
+                    self._take_back(logs, logged)
                 continue
-            parts = [own] if listed.evaluating == result.evaluating else []
-            if parts and logged != own.prefix + key:  # TRL says eval_, whatever the call's prefix
+            if logged != result.own.prefix + key:  # TRL says eval_, whatever the call's prefix
                 self._take_back(logs, logged)
-                parts += [result.pooled] if result.pooled is not None else []
-            for part in parts:
+            for part in result.parts():
                 target = part.prefix + key
-                if target == logged or target in result.offered or target not in logs:
+                if target == logged or target in result.offered or target not in logs:  # else it is the user's
                     logs[target] = _chosen(part, key, value, is_the_mean)
                     theirs.add(target)
         return theirs
 
     def _in(self, logs: Mapping[str, Any]) -> list[TrainersList]:
         """The lists for which the trainer has put a value into ``logs``."""
-        return [
-            one
-            for one in self._copies
-            if logs.get(one.logged, ...) is not self._given.get(one.logged, ...) and one.logged in logs
-        ]
+        untouched = {key for key, value in self._given.items() if logs.get(key) is value}
+        return [one for one in self._copies if one.logged in logs and one.logged not in untouched]
 
     def _take_back(self, logs: MutableMapping[str, Any], key: str) -> None:
         if key in self._given:

@@ -175,13 +175,32 @@ class Examples:
     def _rollouts(self, table: pa.Table) -> Rollouts:
         _, first, of_row = np.unique(table["key"].to_numpy(), return_index=True, return_inverse=True)
         prompt = np.unique(table["prompt_key"].to_numpy()[first], return_inverse=True)[1]
-        functions = {name: self.weights[name] * _floats(table[f"f{n}"]) for n, name in enumerate(self._functions)}
         numbers = {name: _floats(table[name]) for name in ("step", "reward", "advantage", "correct")}
+        given = {name: _floats(table[f"f{n}"]) for n, name in enumerate(self._functions)}
+        functions = _weighted(given, self.weights, numbers["reward"], numbers["step"])
         return Rollouts(Groups(of_row, prompt, np.ones(len(first), bool)), **numbers, functions=functions)
 
 
 def _floats(column: pa.ChunkedArray) -> np.ndarray:
     return column.to_numpy().astype(float)
+
+
+def _weighted(
+    functions: dict[str, np.ndarray], weights: dict[str, float], totals: np.ndarray, steps: np.ndarray
+) -> dict[str, np.ndarray]:
+    """What each function adds to the total. A callback may change the weights, and then a step's totals tell them."""
+    weighted = {name: weights[name] * values for name, values in functions.items()}
+    missing = totals - sum(np.nan_to_num(values, posinf=0, neginf=0) for values in weighted.values())
+    slack = 1e-4 * np.maximum(np.abs(totals), 1)
+    wrong = np.flatnonzero(np.isin(steps, steps[np.abs(missing) > slack]) & np.isfinite(missing))
+    wrong = wrong[np.argsort(steps[wrong], kind="stable")]
+    for rows in np.split(wrong, np.flatnonzero(np.diff(steps[wrong])) + 1) if functions and len(wrong) else ():
+        values = np.nan_to_num(np.stack([own[rows] for own in functions.values()], 1), posinf=0, neginf=0)
+        changes = np.linalg.lstsq(values, missing[rows], rcond=None)[0]
+        if (np.abs(values @ changes - missing[rows]) <= slack[rows]).all():  # an imported total may be no such sum
+            for name, change in zip(functions, changes, strict=True):
+                weighted[name][rows] = round(weights[name] + change, 5) * functions[name][rows]
+    return weighted
 
 
 def _with_repeats_marked(groups: Groups, texts: pa.Array, step: np.ndarray) -> Groups:

@@ -69,7 +69,12 @@ def _standing(result: Result) -> Iterator[str]:
     method = {None: "", "reward": "reward model, "}.get(result["method"], f"{str(result['method']).upper()}, ")
     yield safe(f"{result['run']}: {method}" + ("no log yet" if result["step"] is None else f"step {result['step']:,}"))
     rows = [
-        [_logged_key(one), number(one["early"]), number(one["late"]), _trend(one, result["step"])]
+        [
+            _logged_key(one),
+            number(one["early"]) if one["logs"] > 1 else "",
+            number(one["late"]),
+            _trend(one, result["step"]),
+        ]
         for one in result["numbers"]
     ]
     yield from table([["", "early", "late", ""], *rows], right=(1, 2)) if rows else ()

@@ -68,7 +68,7 @@ def trend(curve: Curve) -> dict[str, Any]:
             direction = "rising" if late > early else "falling"
         else:
             direction = "flat" if change <= abs(early) / 20 else "unclear"
-    return {"early": early, "late": late, "trend": direction, "last_step": int(steps[-1])}
+    return {"early": early, "late": late, "trend": direction, "last_step": int(steps[-1]), "logs": len(values)}
 
 
 def alerts(run: Run) -> list[dict[str, Any]]:
