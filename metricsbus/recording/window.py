@@ -20,6 +20,8 @@ MAX_KEYS = 10_000
 #: Values are reduced once this many are held. A call counts as ``CALL_COST`` values, for its Python objects.
 MAX_HELD = 2**18
 CALL_COST = 128
+#: A reduction goes through every key, so with thousands of keys it also waits for this much for each.
+_HELD_A_KEY = 4 * CALL_COST
 
 #: A column's name, or ``{name: labels}``. None stands for the window's own column.
 SliceBy = str | Mapping[str, Sequence[Any]] | None
@@ -93,7 +95,7 @@ class Window:
         stream = self.streams.get(kind) or self.streams.setdefault(kind, [])
         stream.append((values.detach() if values.requires_grad else values).clone())
         self._held += CALL_COST + values.numel()
-        if self._held > MAX_HELD:
+        if self._held > MAX_HELD and self._held > _HELD_A_KEY * len(self.streams):
             self._reduce()
 
     def add_number(self, name: str, reduction: str, value: float, batch: Batch | None = None) -> None:
@@ -134,7 +136,7 @@ class Window:
 
     def _count(self, values: int) -> None:
         self._held += CALL_COST + values
-        if self._held > MAX_HELD:
+        if self._held > MAX_HELD and self._held > _HELD_A_KEY * len(self.streams):
             self._reduce()
 
     def _reduce(self) -> None:
