@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 from metricsbus.viewer.report import write_report
 
@@ -15,7 +16,9 @@ SOURCES = ("file", "server")
 def served(*runs):
     """A ``metricsbus view`` process, with the ``url`` and the lines that it ``printed``."""
     command = [sys.executable, "-m", "metricsbus", "view", *map(str, runs), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # A shell starts a background job with SIGINT ignored, and the server would inherit that.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heeding) as process:
         try:
             process.printed = process.stdout.readline() + process.stdout.readline()
             process.url = re.search(r"http://\S+", process.printed)[0]
