@@ -59,7 +59,8 @@ def _flipped(result: Result, better: bool) -> list[str]:
             lines.append(f"  {row['prompt_id']}  {excerpt(row['prompt'] or '(text not kept)', WIDTH - 20)}")
             sides = [[name.upper(), number(row[name]["value"]), row[name]["answer"] or ""] for name in "ab"]
             lines += table(sides, right=[1], indent=4)
-    return [f"Largest changes for the {'better' if better else 'worse'}", *lines] if lines else []
+    title = f"Largest changes for the {'better' if better else 'worse'}, with each side's mean and one of its answers"
+    return [title, *lines] if lines else []
 
 
 def _config(result: Result) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from metricsbus.notices import Notices
 from metricsbus.sinks.optional import require
 from metricsbus.store.folder import METRICS
-from metricsbus.store.lines import Alerts, Numbers
+from metricsbus.store.lines import Alerts, Head, Numbers
 from metricsbus.store.points import read_points
 from metricsbus.store.run import Run, find_record
 
@@ -61,11 +61,16 @@ def load_run(
     wanted = _Wanted(_several("steps", steps, int), _several("splits", splits, str), _several("columns", columns, str))
     run = Run(find_record(path), mark_later=table == "prompts")
     require("pandas", "load_run")
-    if table in ("examples", "prompts"):
-        notices = Notices()
-        for gap in run.gaps():
-            notices.warn(gap, gap)
-    return _LOADERS[table](run, wanted)
+    notices = Notices()
+    for gap in run.gaps() if table in ("examples", "prompts") else ():
+        notices.warn(gap, gap)
+    frame = _LOADERS[table](run, wanted)
+    if wanted.splits and not len(frame):
+        # Not an error: a live run may not have reached its first evaluation.
+        logged = list(dict.fromkeys(line.split for line in run.read(METRICS, Head)))
+        if logged and not any(split in logged for split in wanted.splits):
+            notices.warn("splits", f"{run.name} has no rows in {list(wanted.splits)}; it has logged {logged}.")
+    return frame
 
 
 def _several(argument: str, given: Any, kind: type) -> Any:

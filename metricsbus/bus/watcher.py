@@ -28,6 +28,9 @@ class Watcher:
             name: state.value("mean") for (name, _, _), state in table.by_name().items() if name.startswith(UNLOGGED)
         }
         log = {**values.logs, **{name: mean for name, mean in hidden.items() if mean is not None}}
+        for key in (*table.reductions, *values.replacing):
+            if key.startswith("nonfinite/"):  # the user's own key, and no count of ours
+                log.pop(key, None)
         evaluating = bool(values.prefix)
         holding = self.alerts.check(trainer.state.global_step, values.split, log, evaluating, _with_highest_kl(rows))
         new = self.alerts.unsent(holding)

@@ -44,5 +44,5 @@ def _prompts(options: argparse.Namespace) -> None:
         print("--prompt ID shows a prompt's attempts, and --output FILE writes a list to filter a dataset by.")
         return
     count = write_list(options.output.expanduser(), screen.listed)
-    print(f"Listed {counted(count, 'prompt')}: {screen.description}. To train without them:")
+    print(f"Listed {counted(count, 'prompt')}: {screen.description}. To leave them out:")
     print(f"  dataset = metricsbus.drop_prompts(dataset, {str(options.output)!r})")

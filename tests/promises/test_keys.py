@@ -83,6 +83,19 @@ def test_a_users_value_wins_over_a_diagnostic_of_that_name(tmp_path):
     assert_has(trainer.evaluate(), values | {"groups/all_wrong": 1 / 5}, "eval_")
 
 
+def test_a_users_key_that_looks_like_a_count_of_broken_values_stops_nothing(tmp_path):
+    def recording(number, **_):
+        current().sum("nonfinite/answers", [1] * len(number))
+        return [0.0] * len(number)
+
+    rewards = [logging({"nonfinite/parsed": 3}), recording]
+    trainer = stock.grpo(tmp_path, {"stop_on": ["nonfinite"]}, rewards, max_steps=2, logging_steps=1)
+    trainer.train()
+    assert [log["nonfinite/parsed"] for log in windows(trainer)] == [3, 3]
+    assert all(log["nonfinite/answers"] > 0 for log in windows(trainer))
+    assert load_run(tmp_path, "alerts").empty
+
+
 def test_a_value_of_compute_metrics_wins_over_a_diagnostic_of_that_name(tmp_path):
     values = {"throughput/padding_share": 9.0, "exact match": 0.5}
     rows = [{"input_ids": [2, 3, 4], "labels": [2, 3, 4]}] * 2

@@ -154,6 +154,14 @@ def test_part_of_a_table_is_what_filtering_the_whole_gives(tmp_path, table, step
     assert part.values.tolist() == [["eval", step] for step in range(6) if step in wanted]
 
 
+@pytest.mark.parametrize("table", ["metrics", "samples", "examples", "alerts"])
+def test_asking_for_a_split_that_the_run_lacks_names_those_that_it_has(tmp_path, table):
+    entries = [Entry(step=1, split=split, time=0, metrics={"x": 1}) for split in ("train", "eval_a")]
+    write_run(tmp_path, {}, entries, [example(1, "train"), example(1, "eval_a")])
+    with pytest.warns(UserWarning, match=r"no rows in \['eval'\]; it has logged \['train', 'eval_a'\]"):
+        assert load_run(tmp_path, table, splits="eval").empty
+
+
 def test_prompts_count_the_attempts(tmp_path):
     cells = [{"prompt": "p", "reward": float(right), "correct": right} for right in (True, False, True)]
     examples = [Example(step=1, split=split, prompt_id="a", cells=row) for split in ("train", "eval") for row in cells]
