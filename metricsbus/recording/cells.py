@@ -110,6 +110,8 @@ class HostTokens:
         self._copies = {name: HostCopy(tensor) for name, tensor in tensors.items() if tensor is not None}
         self._lengths = HostCopy(layout.lengths) if layout.packed else None
         self.nbytes = sum(copy.nbytes for copy in self._copies.values())
+        #: By name: each sequence's sum over its counted tokens.
+        self._sums: dict[str, list[float]] = {}
 
     def arrived(self) -> bool:
         return all(copy.arrived() for copy in self._copies.values())
@@ -131,9 +133,14 @@ class HostTokens:
         return self._read(name, self._counted_places[sequence]) if name in self._copies else None
 
     def mean(self, name: str, *sequences: int) -> float | None:
-        parts = [values for sequence in sequences if (values := self.counted(name, sequence)) is not None]
-        count = sum(map(len, parts))
-        return sum(float(part.sum(dtype=np.float64)) for part in parts) / count if count else None
+        count = sum(len(self._counted_places[sequence]) for sequence in sequences)
+        if name not in self._copies or not count:
+            return None
+        if name not in self._sums:
+            places = self._counted_places
+            owners = np.repeat(np.arange(len(places)), [len(own) for own in places])
+            self._sums[name] = np.bincount(owners, self._read(name, np.concatenate(places)), len(places)).tolist()
+        return sum(self._sums[name][sequence] for sequence in sequences) / count
 
     def scores(self, sequence: int) -> dict[str, np.ndarray]:
         """What the token view shows."""
@@ -145,7 +152,7 @@ class HostTokens:
         return known
 
     def _read(self, name: str, places: np.ndarray) -> np.ndarray:
-        return self._copies[name].read().flat[places]
+        return self._copies[name].read().take(places)
 
     @cached_property
     def _places(self) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,26 +17,32 @@ _MAX_PIECES = 2**16
 
 class Decoder:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
         #: The text of a token, or of the few that make up a character or two.
         self._pieces: dict[tuple[int, ...], str] = {}
 
     def text(self, ids: Sequence[int] | np.ndarray, special: bool = True) -> str:
-        listed = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
         if self.tokenizer is None:
-            return " ".join(map(str, listed))
-        return self.tokenizer.decode(listed, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+            return " ".join(map(str, ids))
+        # transformers checks the type of each id in a list, which takes about as long as decoding them.
+        given = np.asarray(ids) if self._backend is not None else np.asarray(ids).tolist()
+        return self.tokenizer.decode(given, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def without_end(self, text: str) -> str:
-        pad, end = (getattr(self.tokenizer, name, None) for name in ("pad_token", "eos_token"))
+        pad, end = self._ends
         while pad and (text.startswith(pad) or text.endswith(pad)):
             text = text.removeprefix(pad).removesuffix(pad)
         return text.removesuffix(end or "")
 
-    def split(self, ids: tuple[int, ...]) -> tuple[list[str], Sequence[int]]:
+    @cached_property
+    def _ends(self) -> tuple[str | None, str | None]:
+        return getattr(self.tokenizer, "pad_token", None), getattr(self.tokenizer, "eos_token", None)
+
+    def split(self, tokens: np.ndarray) -> tuple[list[str], Sequence[int]]:
         """The text in pieces of whole characters, and the token at which each starts."""
+        ids = tuple(tokens.tolist())
         texts = [self._piece((token,)) for token in ids]
-        if (joined := "".join(texts)) == self.text(ids) and _UNFINISHED not in joined:
+        if (joined := "".join(texts)) == self.text(tokens) and _UNFINISHED not in joined:
             return texts, range(len(ids))
         # A token's text can depend on the one before, so decode with that context and keep what is new.
         texts, starts, context, start = [], [], 0, 0
@@ -51,15 +58,14 @@ class Decoder:
         if (text := self._pieces.get(ids)) is None:
             if len(self._pieces) >= _MAX_PIECES:
                 self._pieces.clear()
-            backend = getattr(self.tokenizer, "backend_tokenizer", None)
-            text = self.text(ids) if backend is None else backend.decode(ids, skip_special_tokens=False)
+            text = self.text(ids) if self._backend is None else self._backend.decode(ids, skip_special_tokens=False)
             self._pieces[ids] = text
         return text
 
 
 def token_view(cell: Tokens, decoder: Decoder) -> dict[str, list[Any]]:
     """Parallel lists: the pieces of text, each score and, if the model did not write them all, ``environment``."""
-    ids = tuple(cell.ids[:MAX_VIEW_TOKENS].tolist())
+    ids = cell.ids[:MAX_VIEW_TOKENS]
     texts, starts = decoder.split(ids)
     view: dict[str, list[Any]] = {"text": texts}
     for name, scores in cell.scores.items():

@@ -174,13 +174,12 @@ def ungrouped(groups: tuple[KeyGroup, ...]) -> dict[str, Key]:
 def encode(line: Mapping[str, Any]) -> bytes:
     """One line of strict JSON."""
     try:
-        text = json.dumps(line, allow_nan=False, separators=(",", ":"), ensure_ascii=False)
-    except (ValueError, TypeError):
-        text = json.dumps(_strict(line), separators=(",", ":"), ensure_ascii=False)
-    # A lone surrogate has no UTF-8 form, and Unicode's line breaks would split the line for some readers.
-    for mark in "\x85\u2028\u2029":
-        text = text.replace(mark, f"\\u{ord(mark):04x}")
-    return text.encode(errors="backslashreplace") + b"\n"
+        data = msgspec.json.encode(line)
+    except (ValueError, TypeError):  # another type than JSON's, or a lone surrogate, which has no UTF-8 form
+        data = json.dumps(_strict(line), separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+    for mark in "\x85\u2028\u2029":  # these would split the line for some readers
+        data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return data + b"\n"
 
 
 def _strict(value: Any) -> Any:
