@@ -13,6 +13,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 import trl
 from datasets import Dataset
@@ -31,6 +32,8 @@ class Turns(TrainerCallback):
 
     def __init__(self, barrier, second):
         self.barrier, self.second, self.seconds = barrier, second, []
+        #: For each step: the CPU seconds that this run's threads, such as the store's, took from the other's turn.
+        self.borrowed = []
 
     def on_train_begin(self, *args, **kwargs):
         self._wait(1 + self.second)
@@ -38,7 +41,9 @@ class Turns(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         if state.global_step:
             self.seconds.append(time.perf_counter() - self.started)
+            before = time.process_time()
             self._wait(2)
+            self.borrowed.append(time.process_time() - before)
 
     def on_train_end(self, *args, **kwargs):
         self._wait(2 - self.second)
@@ -101,8 +106,8 @@ def side(name, windows, watched, turns, pinned):
             import wandb
 
             wandb.finish()
-    by_window = [sum(turns.seconds[start : start + LOG_EVERY]) for start in range(0, LOG_EVERY * windows, LOG_EVERY)]
-    return by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    by_window = np.reshape([turns.seconds, turns.borrowed], (2, windows, LOG_EVERY)).sum(2)
+    return *by_window, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
 def compare(name, ranks, windows=6, launches=4, pinned=True, control=False):
@@ -119,9 +124,9 @@ def compare(name, ranks, windows=6, launches=4, pinned=True, control=False):
             return run_ranks(ranks, side, name, windows, ours and not control, turns, pinned, timeout=3600)
 
         with ThreadPoolExecutor(2) as pool:
-            (ours, ours_mib), (peer, peer_mib) = (by_rank[0] for by_rank in pool.map(run, (True, False)))
-        ratios = [a / b for a, b in zip(ours, peer, strict=True)]
-        for key, values in zip(found, (ours, peer, ratios, [ours_mib], [peer_mib]), strict=True):
-            found[key] += values
+            (ours, we_took, ours_mib), (peer, peer_took, peer_mib) = (own[0] for own in pool.map(run, (True, False)))
+        ours, peer = ours + we_took - peer_took, peer + peer_took - we_took
+        for key, values in zip(found, (ours, peer, ours / peer, [ours_mib], [peer_mib]), strict=True):
+            found[key].extend(values)
     medians = {key: statistics.median(values) for key, values in found.items()}
     return medians | {"total": sum(found["ours"]) / sum(found["peer"])}
