@@ -30,10 +30,10 @@ def recorder():
     show("collectives in a log of 200 keys and a table", "", logged, 2)
 
 
-def small(method, ranks, target):
-    found = trainers.compare(method, ranks)
+def small(method, ranks, target, pinned=True):
+    found = trainers.compare(method, ranks, pinned=pinned)
     detail = f"{found['ours']:.2f} s against {found['peer']:.2f} s; total {found['total']:.3f}"
-    where = f"{ranks} rank{'s' * (ranks > 1)}"
+    where = f"{ranks} rank{'s' * (ranks > 1)}{', not pinned' * (not pinned)}"
     show(f"stock {method.upper()}, {where}: time", detail, found["ratio"], target)
 
 
@@ -80,7 +80,8 @@ def scale():
 
 BENCHMARKS = {
     "recorder": recorder,
-    "dpo": lambda: (small("dpo", 2, 0.8), small("dpo", 1, 1.08)),
+    # On 2 ranks DPO gains less when pinned, so both are shown.
+    "dpo": lambda: (small("dpo", 2, 0.8, pinned=False), small("dpo", 2, 0.8), small("dpo", 1, 1.08)),
     "grpo": lambda: (small("grpo", 2, 1.08), small("grpo", 1, 1.08)),
     "control": control,
     "smollm": lambda: (smollm("dpo"), smollm("grpo")),
