@@ -23,6 +23,8 @@ Calls = dict[str, list[Call]]
 class Hearing:
     def __init__(self) -> None:
         self._calls: Calls | None = None
+        #: By the method's name: the place of each of its parameters.
+        self._places: dict[str, dict[str, int]] = {}
 
     def wrappers(self, *names: str) -> dict[str, Wrapper]:
         return {name: partial(self.hear, name) for name in names}
@@ -40,12 +42,13 @@ class Hearing:
     def hear(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         if self._calls is not None:
-            self._calls[name].append(Call(_in_order(method, args, kwargs), result))
+            self._calls[name].append(Call((*args, *self._in_order(name, method, kwargs)), result))
         return result
 
-
-def _in_order(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    if len(kwargs) < 2:
-        return (*args, *kwargs.values())
-    places = {name: place for place, name in enumerate(inspect.signature(method).parameters)}
-    return (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: places.get(name, len(places)))))
+    def _in_order(self, name: str, method: Callable[..., Any], kwargs: dict[str, Any]) -> list[Any]:
+        if len(kwargs) < 2:
+            return list(kwargs.values())
+        if name not in self._places:
+            self._places[name] = {one: place for place, one in enumerate(inspect.signature(method).parameters)}
+        places = self._places[name]
+        return [kwargs[one] for one in sorted(kwargs, key=lambda one: places.get(one, len(places)))]
