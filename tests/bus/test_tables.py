@@ -18,8 +18,13 @@ def dpo(out, bus, size=2, **options):
     return list(trainer.train_dataset)
 
 
+def dpo_in_float64(out):
+    """In float32, rounding alone moves one pair's margin by up to a millionth, and differently on each kind of CPU."""
+    return dpo(out, BUS, model=tiny.model().double(), extra={"ref_model": tiny.model(1).double()})
+
+
 def test_dpo_rows_and_slices_come_from_all_ranks_and_the_whole_window(tmp_path):
-    data = run_ranks(2, dpo, tmp_path, BUS)[0]
+    data = run_ranks(2, dpo_in_float64, tmp_path)[0]
     policy, reference = oracle.double(tiny.model()), oracle.double(tiny.model(1))
     for split in ("train", "eval"):
         rows = {(row["prompt"], row["chosen"] + "<eos>"): row for row in lines(tmp_path, "samples", split)}
