@@ -62,8 +62,9 @@ def load_run(
     run = Run(find_record(path), mark_later=table == "prompts")
     require("pandas", "load_run")
     notices = Notices()
-    for gap in run.gaps() if table in ("examples", "prompts") else ():
-        notices.warn(gap, gap)
+    if table in ("examples", "prompts"):
+        for gap in run.gaps():
+            notices.warn(gap, gap)
     frame = _LOADERS[table](run, wanted)
     if wanted.splits and not len(frame):
         # Not an error: a live run may not have reached its first evaluation.

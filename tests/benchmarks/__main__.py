@@ -80,7 +80,7 @@ def scale():
 
 BENCHMARKS = {
     "recorder": recorder,
-    # On 2 ranks DPO gains less when pinned, so both are shown.
+    # On 2 ranks DPO can gain less when pinned, so both are shown.
     "dpo": lambda: (small("dpo", 2, 0.8, pinned=False), small("dpo", 2, 0.8), small("dpo", 1, 1.08)),
     "grpo": lambda: (small("grpo", 2, 1.08), small("grpo", 1, 1.08)),
     "control": control,
