@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from metricsbus.analysis.lists import drop_prompts
     from metricsbus.analysis.load import load_run
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
-    from metricsbus.entry import Entry
-    from metricsbus.layout import SequenceLayout
-    from metricsbus.recorder import Recorder, current
+    from metricsbus.collecting.recorder import Recorder, current
+    from metricsbus.common.entry import Entry
     from metricsbus.sinks.base import Sink
+    from metricsbus.tensors.layout import SequenceLayout
 
 __all__ = [
     "Entry",
@@ -28,13 +28,13 @@ __all__ = [
 
 # Loaded on first use, so that a plain Accelerate loop or a report does not wait for transformers.
 _HOMES = {
-    "Entry": "entry",
+    "Entry": "common.entry",
     "MetricsBus": "bus.callback",
     "MetricsMixin": "bus.callback",
-    "Recorder": "recorder",
-    "SequenceLayout": "layout",
+    "Recorder": "collecting.recorder",
+    "SequenceLayout": "tensors.layout",
     "Sink": "sinks.base",
-    "current": "recorder",
+    "current": "collecting.recorder",
     "drop_prompts": "analysis.lists",
     "explain": "analysis.explain",
     "load_run": "analysis.load",

@@ -8,10 +8,10 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from metricsbus.collector import Collector, Setup
+from metricsbus.collecting.collector import Collector, Setup
+from metricsbus.collecting.recorder import Recorder, TrainerRecorder
+from metricsbus.common.notices import Notices
 from metricsbus.measures.declared import finish
-from metricsbus.notices import Notices
-from metricsbus.recorder import Recorder, TrainerRecorder
 from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table

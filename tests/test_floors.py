@@ -7,13 +7,12 @@ import metricsbus
 
 PACKAGE = Path(metricsbus.__file__).parent
 FLOORS = [
-    {"content", "layout", "notices", "redaction", "swapping"},
-    {"devices", "entry", "keys"},
+    {"tensors", "text"},
+    {"common"},
     {"observations"},
     {"recording"},
     {"measures"},
-    {"collector"},
-    {"recorder"},
+    {"collecting"},
     {"core", "sinks", "store", "testing"},
     {"adapters"},
     {"bus"},
@@ -41,7 +40,7 @@ def test_each_floor_imports_only_from_those_below():
 
 
 def test_the_lowest_floors_need_only_torch_and_accelerate():
-    needed = {target[0] for path, target in imports() if LEVEL[path[0]] <= LEVEL["recorder"]}
+    needed = {target[0] for path, target in imports() if LEVEL[path[0]] <= LEVEL["collecting"]}
     assert needed - sys.stdlib_module_names == {"accelerate", "metricsbus", "numpy", "torch"}
 
 

@@ -9,7 +9,7 @@ from metricsbus.adapters.online import GRPO, RLOO
 from metricsbus.adapters.online_dpo import OnlineDPO
 from metricsbus.adapters.protocol import Adapter
 from metricsbus.adapters.queued import AsyncGRPO
-from metricsbus.collector import Collector
+from metricsbus.collecting.collector import Collector
 
 _BUILT_IN = (AsyncGRPO, GRPO, RLOO, OnlineDPO, DPO, KTO, Reward, SFT)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from metricsbus.swapping import wrapped
+from metricsbus.common.swapping import wrapped
 
 #: The releases of TRL in which every gather of DPO's loss is known to serve only a metric.
 _CHECKED_RELEASES = ((1, 9), (1, 20))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from metricsbus.adapters.protocol import Adapter
-from metricsbus.collector import Collector
+from metricsbus.collecting.collector import Collector
+from metricsbus.common.swapping import Wrapper
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch, count_rows
 from metricsbus.observations.columns import ColumnError
 from metricsbus.observations.correct import CorrectError
-from metricsbus.swapping import Wrapper
 
 
 class Generic:

@@ -12,13 +12,13 @@ from torch.nn.functional import logsigmoid, pad
 from metricsbus.adapters import gathers
 from metricsbus.adapters.forward import ForwardPasses, held, per_token, shows_tokens
 from metricsbus.adapters.generic import Generic, inputs_of
-from metricsbus.devices import send
-from metricsbus.layout import IGNORED_LABEL, SequenceLayout
+from metricsbus.common.swapping import Wrapper
 from metricsbus.measures.dpo_loss import PAIR_LOSSES, pair_losses
 from metricsbus.observations.base import Observation
 from metricsbus.observations.offline import HiddenSupervised, Pairs, RatedPairs, Supervised, Unpaired
 from metricsbus.observations.tokens import Scored
-from metricsbus.swapping import Wrapper
+from metricsbus.tensors.devices import send
+from metricsbus.tensors.layout import IGNORED_LABEL, SequenceLayout
 
 
 def _predicted(layout: SequenceLayout, counted: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _predicted(layout: SequenceLayout, counted: Tensor) -> Tensor:
     return pad(counted[:, 1:], (1, 0)) & layout.mask
 
 
-class _Listening(Generic):
+class _Offline(Generic):
     """Hears the forward passes that the trainer's loss makes."""
 
     knows_the_keys = True
@@ -87,7 +87,7 @@ class _Listening(Generic):
         return getattr(self.trainer.args, "max_length", None)
 
 
-class DPO(_Listening):
+class DPO(_Offline):
     method, kind = "dpo", Pairs
     needs = ("_metrics", "loss_types", "loss_weights", "precompute_ref_logps", "ld_alpha", "beta")
 
@@ -143,7 +143,7 @@ class DPO(_Listening):
         return plain and len(weights) == len(trainer.loss_types) and weights.keys() <= {*PAIR_LOSSES, "sft"}
 
 
-class KTO(_Listening):
+class KTO(_Offline):
     method, kind = "kto", Unpaired
     needs = ("_metrics", "calculate_KL", "precompute_ref_logps", "beta")
     _passed = None  # it copies its batch
@@ -157,7 +157,7 @@ class KTO(_Listening):
         return Unpaired(tokens=tokens, max_length=max_length, ref_logps=ref_logps, desirable=desirable, beta=beta)
 
 
-class SFT(_Listening):
+class SFT(_Offline):
     method, kind = "sft", Supervised
     needs = ("_metrics", "completion_only_loss", "aux_loss_enabled")
 
@@ -201,7 +201,7 @@ class SFT(_Listening):
         return HiddenSupervised(tokens=tokens, max_length=self._max_length(), end_token=self._end_token())
 
 
-class Reward(_Listening):
+class Reward(_Offline):
     method, kind = "reward", RatedPairs
     needs = ("_metrics",)
 

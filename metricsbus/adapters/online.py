@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from metricsbus.adapters.hearing import Calls
+from metricsbus.adapters.call_log import Calls
 from metricsbus.adapters.rollouts import LOGPROBS, RollingOut
 from metricsbus.measures.grpo_loss import CLIPPED, Objective, Terms, clipped_loss, token_terms
 from metricsbus.measures.rollouts import no_signal

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from metricsbus.adapters.call_log import CallLog, Calls
 from metricsbus.adapters.generic import Generic, inputs_of
-from metricsbus.adapters.hearing import Calls, Hearing
-from metricsbus.layout import SequenceLayout
+from metricsbus.common.swapping import Wrapper
 from metricsbus.observations.online import OnlinePairs
 from metricsbus.observations.tokens import Scored
-from metricsbus.swapping import Wrapper
+from metricsbus.tensors.layout import SequenceLayout
 
 _SCORE = "_calculate_rewards_from_functions"
 
@@ -24,11 +24,11 @@ class OnlineDPO(Generic):
     knows_the_keys = gathers_examples = True
 
     def wrappers(self) -> Mapping[str, Wrapper]:
-        self._hearing = Hearing()
-        return {"training_step": self._training_step, _SCORE: self._score, **self._hearing.wrappers("_forward")}
+        self._call_log = CallLog()
+        return {"training_step": self._training_step, _SCORE: self._score, **self._call_log.wrappers("_forward")}
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._hearing.calls() as calls:
+        with self._call_log.calls() as calls:
             result = step(*args, **kwargs)
         self._observe(OnlinePairs, self._pairs, inputs_of(args, kwargs), calls)
         return result
@@ -37,7 +37,7 @@ class OnlineDPO(Generic):
         """The reward functions see each prompt's first completion, then each one's second."""
         batch = self.collector.batch
         with self.collector.about(batch and replace(batch, paired=True)):
-            return self._hearing.hear(_SCORE, score, *args, **kwargs)
+            return self._call_log.record(_SCORE, score, *args, **kwargs)
 
     def _pairs(self, inputs: Mapping[str, Any], calls: Calls) -> OnlinePairs:
         (arguments, policy), (_, reference) = calls["_forward"]

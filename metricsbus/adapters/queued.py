@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metricsbus.adapters.generic import Generic
+from metricsbus.common.swapping import Wrapper
 from metricsbus.observations.online import Completions, QueuedRollouts
-from metricsbus.swapping import Wrapper
 
 
 @dataclass(eq=False)

@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from metricsbus import keys
+from metricsbus.adapters.call_log import Call, CallLog, Calls
 from metricsbus.adapters.generic import Generic, inputs_of
-from metricsbus.adapters.hearing import Call, Calls, Hearing
-from metricsbus.devices import HostCopy
-from metricsbus.layout import SequenceLayout
+from metricsbus.common.swapping import Wrapper
 from metricsbus.measures.grpo_loss import Objective, Terms, policy_update
 from metricsbus.observations.batch import Batch, count_rows
 from metricsbus.observations.online import HiddenUpdate, PolicyUpdate, Rollouts
 from metricsbus.observations.tokens import Scored
-from metricsbus.swapping import Wrapper
+from metricsbus.tensors.devices import HostCopy
+from metricsbus.tensors.layout import SequenceLayout
+from metricsbus.text import keys
 
 #: Rides through the trainer's shuffle of a rollout, to say which of its rows each microbatch has.
 _PLACES = "metricsbus_places"
@@ -31,7 +31,7 @@ class RollingOut(Generic):
     )
 
     def wrappers(self) -> Mapping[str, Wrapper]:
-        self._hearing = Hearing()
+        self._call_log = CallLog()
         #: The examples of the rollout that training is using.
         self._in_use: Batch | None = None
         own: dict[str, Wrapper] = {
@@ -39,10 +39,10 @@ class RollingOut(Generic):
             "_generate_and_score_completions": self._roll_out,
             "_log_completion_extra": self._log_extra,
         }
-        return own | self._hearing.wrappers("_generate", "_calculate_rewards", LOGPROBS)
+        return own | self._call_log.wrappers("_generate", "_calculate_rewards", LOGPROBS)
 
     def _roll_out(self, roll_out: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._hearing.calls() as calls:
+        with self._call_log.calls() as calls:
             output = roll_out(*args, **kwargs)
         if not self.collector.in_microbatch:  # a callback's own rollout
             return output
@@ -55,7 +55,7 @@ class RollingOut(Generic):
 
     def _log_extra(self, log_extra: Callable[..., Any], column: str, values: Any) -> None:
         """What a reward function gives the trainer's table, it gives ours. The values may be an iterator."""
-        self._hearing.hear("log_extra", log_extra, column, list(values))
+        self._call_log.record("log_extra", log_extra, column, list(values))
 
     def _rollouts(self, calls: Calls, output: dict[str, Any]) -> Rollouts:
         trainer, collector = self.trainer, self.collector
@@ -110,7 +110,7 @@ class RollingOut(Generic):
                 args, kwargs = (
                     ((args[0], inputs, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"inputs": inputs})
                 )
-            with self._hearing.calls() as calls:
+            with self._call_log.calls() as calls:
                 result = compute(*args, **kwargs)
             if collector.in_microbatch:
                 self._observe(PolicyUpdate, self._update, inputs, calls[LOGPROBS])

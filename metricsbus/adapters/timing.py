@@ -8,9 +8,9 @@ from typing import Any
 
 from accelerate.utils import operations
 
-from metricsbus.observations.timing import FUNCTION, MEETING
+from metricsbus.common.swapping import Wrapper, wrapped
+from metricsbus.observations.timing import FUNCTION, SYNC
 from metricsbus.recording.clock import Clock
-from metricsbus.swapping import Wrapper, wrapped
 
 #: For each part of a step, the methods that do it in Trainer and in TRL's trainers.
 _TRAINERS = {
@@ -65,9 +65,9 @@ def timing(trainer: Any, clock: Callable[[], Clock]) -> Iterator[None]:
         for module in {sys.modules.get(cls.__module__) for cls in type(trainer).__mro__} - {None}:
             wrap(wrapped(module, profiling_context=profiled))
         if trainer.accelerator.num_processes > 1:
-            wrap(wrapped(operations, **spans({MEETING: ("_gpu_gather", "_gpu_gather_object")})))
-            wrap(wrapped(trainer.accelerator, **spans({MEETING: ("reduce",)})))
-            wrap(wrapped(trainer.model_wrapped, **spans({MEETING: ("_distributed_broadcast_coalesced",)})))
+            wrap(wrapped(operations, **spans({SYNC: ("_gpu_gather", "_gpu_gather_object")})))
+            wrap(wrapped(trainer.accelerator, **spans({SYNC: ("reduce",)})))
+            wrap(wrapped(trainer.model_wrapped, **spans({SYNC: ("_distributed_broadcast_coalesced",)})))
         yield
 
 

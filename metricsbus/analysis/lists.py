@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.analysis.text import excerpt
-from metricsbus.content import is_chat, prompt_id
+from metricsbus.text.content import is_chat, prompt_id
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{16}")

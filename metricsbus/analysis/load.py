@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.sinks.optional import require
 from metricsbus.store.folder import METRICS
-from metricsbus.store.lines import Alerts, Head, Numbers
+from metricsbus.store.lines import AlertsLine, Head, NumbersLine
 from metricsbus.store.points import read_points
 from metricsbus.store.run import Run, find_record
 
@@ -113,7 +113,7 @@ def _from_rows(rows: Sequence[Mapping[str, Any]], names: Iterable[str]) -> "pand
 def _metrics(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
     import pandas as pd
 
-    lines = run.read(METRICS, Numbers)
+    lines = run.read(METRICS, NumbersLine)
     points = read_points(lines if wanted.steps is None else (line for line in lines if line.step in wanted.steps))
     rows: Any = slice(None)
     if wanted.splits is not None:
@@ -147,7 +147,7 @@ def _samples(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
 
 
 def _alerts(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
-    lines = (line for line in run.read(METRICS, Alerts) if wanted.has(line.step, line.split))
+    lines = (line for line in run.read(METRICS, AlertsLine) if wanted.has(line.step, line.split))
     rows = [one | {"step": line.step, "split": line.split, "time": line.time} for line in lines for one in line.alerts]
     return _from_rows(rows, wanted.among(["step", "split", "name", "message", "time"]))
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.bus.config import config_of
-from metricsbus.bus.examples import Examples
-from metricsbus.bus.meeting import Meeting
+from metricsbus.bus.examples import ExampleSender
+from metricsbus.bus.rendezvous import Rendezvous
 from metricsbus.bus.settings import Settings
-from metricsbus.collector import Setup
+from metricsbus.collecting.collector import Setup
 from metricsbus.store.attempt import Attempt, root_of
 from metricsbus.store.record import Record, Resume
 
 
 class Attempts:
-    def __init__(self, trainer: Callable[[], Any], settings: Settings, setup: Setup, examples: Examples) -> None:
+    def __init__(self, trainer: Callable[[], Any], settings: Settings, setup: Setup, examples: ExampleSender) -> None:
         self._trainer, self._settings, self._setup, self._examples = trainer, settings, setup, examples
         self.is_main: bool = trainer().is_world_process_zero()
         #: The method that the run's config names.
@@ -23,7 +23,7 @@ class Attempts:
         self.current: Attempt | None = None
         self._record: tuple[Path, Record] | None = None
         #: The meeting that is still to be held, whether this call has had one, and whether any has been held.
-        self._meeting: Meeting | None = None
+        self._meeting: Rendezvous | None = None
         self._is_shared = self._have_met = False
 
     def folder(self) -> str:
@@ -72,7 +72,7 @@ class Attempts:
                 self._record[1].close()
 
     def _share(self) -> None:
-        self._meeting, self._is_shared = Meeting(self._setup.ranks, self.current), True
+        self._meeting, self._is_shared = Rendezvous(self._setup.ranks, self.current), True
 
     def _config(self) -> dict[str, Any]:
         return config_of(self._trainer(), self._settings, self.method)

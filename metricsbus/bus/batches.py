@@ -10,7 +10,7 @@ from torch import Tensor
 from metricsbus.adapters.generic import Generic, inputs_of
 from metricsbus.bus.session import Session
 from metricsbus.bus.trainer_values import TrainerValues
-from metricsbus.collector import Setup
+from metricsbus.collecting.collector import Setup
 from metricsbus.observations.batch import Batch
 from metricsbus.observations.timing import MICROBATCH
 from metricsbus.recording.loader import Follower

@@ -22,10 +22,10 @@ from metricsbus.bus.pooling import Pooling
 from metricsbus.bus.result import Result
 from metricsbus.bus.session import Session
 from metricsbus.bus.trainer_values import TrainerValues
-from metricsbus.observations.timing import MEETING
-from metricsbus.recorder import made_current
+from metricsbus.collecting.recorder import made_current
+from metricsbus.common.swapping import wrapped
+from metricsbus.observations.timing import SYNC
 from metricsbus.recording.loader import Tracked, untracked
-from metricsbus.swapping import wrapped
 
 Method = Callable[..., Any]
 
@@ -162,7 +162,7 @@ class Binding:
             self._values.copy_lists()
         self._is_scheduled = True
         try:
-            with self._session.collectors[-1].clock.span(MEETING) if self._log_is_due else nullcontext():
+            with self._session.collectors[-1].clock.span(SYNC) if self._log_is_due else nullcontext():
                 return method(*args, **kwargs)
         finally:
             self._is_scheduled = self._log_is_due = False

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from metricsbus import keys
+from metricsbus.common.notices import Notices
 from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.declared import all_metrics
-from metricsbus.notices import Notices
 from metricsbus.recording.samples import CANDIDATE, Candidate, Row
 from metricsbus.recording.statistics import Table
+from metricsbus.text import keys
 
 FORMAT = 2
 NAME = "metricsbus_state.json"

@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from metricsbus.bus.settings import Settings
-from metricsbus.redaction import REDACTED, Redactor, names_a_credential
+from metricsbus.text.redaction import REDACTED, Redactor, names_a_credential
 
 _LIBRARIES = ("metricsbus", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "deepspeed", "vllm")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from metricsbus.entry import Example
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Example
+from metricsbus.common.notices import Notices
 from metricsbus.recording.cells import read_cell
 from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.open_rows import Done
@@ -22,7 +22,7 @@ def evaluation_label(attempt: Attempt, number: int | None) -> str | None:
     return None if number is None else f"{attempt.id}-{number}"
 
 
-class Examples:
+class ExampleSender:
     def __init__(self, ranks: Ranks, renderer: Renderer, notices: Notices, budget_gb: float) -> None:
         self._ranks, self._renderer, self._notices, self._budget_bytes = ranks, renderer, notices, int(budget_gb * 1e9)
         #: ``text``, ``numbers`` or None.

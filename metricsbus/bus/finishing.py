@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from metricsbus.bus.phase import STEP_LOSS
-from metricsbus.bus.result import Part
+from metricsbus.bus.result import SplitValues
 from metricsbus.bus.self_check import SelfCheck
 from metricsbus.bus.trainer_values import add_reweighted
-from metricsbus.collector import Setup
+from metricsbus.collecting.collector import Setup
 from metricsbus.measures import timing
 from metricsbus.measures.declared import finish
 from metricsbus.observations.timing import Timing
@@ -17,7 +17,9 @@ from metricsbus.recording.statistics import Table
 _TRAINERS_OWN = ("epoch", "step", "grad_norm", "learning_rate")
 
 
-def values_of(split: str, evaluating: bool, table: Table, setup: Setup, check: SelfCheck, not_means: set[str]) -> Part:
+def values_of(
+    split: str, evaluating: bool, table: Table, setup: Setup, check: SelfCheck, not_means: set[str]
+) -> SplitValues:
     table = check.trusted(table)
     logs, step_loss = finish(table, setup.diagnostics, setup.notices), table.state(STEP_LOSS)
     logs.drop(*check.distrusted - table.reductions.keys())  # those that are worked out after the merge
@@ -33,7 +35,7 @@ def values_of(split: str, evaluating: bool, table: Table, setup: Setup, check: S
     replacing = add_reweighted(logs, table, not_means)
     if setup.ranks.cuts_sequences:
         logs.reweighted.update(logs)
-    return Part(split, f"{split}_" if evaluating else "", logs, replacing)
+    return SplitValues(split, f"{split}_" if evaluating else "", logs, replacing)
 
 
 def add_time(logs: Logs, by_rank: Mapping[int, Timing], diagnostics: frozenset[str]) -> None:

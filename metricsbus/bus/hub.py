@@ -13,9 +13,9 @@ import transformers.trainer
 from huggingface_hub.utils import filter_repo_objects
 from transformers.integrations import TrackioCallback
 
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
+from metricsbus.common.swapping import swapped
 from metricsbus.sinks.scrub import mirror_without_text
-from metricsbus.swapping import swapped
 
 _NOTICES: WeakKeyDictionary[Any, Notices] = WeakKeyDictionary()
 

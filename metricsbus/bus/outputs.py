@@ -8,12 +8,12 @@ from metricsbus.bus.attempts import Attempts
 from metricsbus.bus.examples import evaluation_label
 from metricsbus.bus.result import Result
 from metricsbus.bus.settings import Settings
-from metricsbus.entry import Entry, Key
-from metricsbus.notices import Notices
-from metricsbus.redaction import REDACTED, Redactor
+from metricsbus.common.entry import Entry, Key
+from metricsbus.common.notices import Notices
 from metricsbus.sinks import choose
 from metricsbus.sinks.console import ConsoleSink
 from metricsbus.sinks.dispatch import Dispatcher
+from metricsbus.text.redaction import REDACTED, Redactor
 
 
 class Outputs:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from metricsbus.bus.self_check import Probe, loss_sums
 from metricsbus.bus.trainer_values import Tally
-from metricsbus.collector import Collector
+from metricsbus.collecting.collector import Collector
 from metricsbus.measures.work import NEW_TOKENS, TOKENS
 from metricsbus.recording import samples
 from metricsbus.recording.exchange import Parcel, exchange

@@ -9,7 +9,7 @@ from metricsbus.recording.samples import Row
 
 
 @dataclass
-class Part:
+class SplitValues:
     """The values of one split."""
 
     split: str
@@ -22,12 +22,12 @@ class Part:
 
 @dataclass
 class Result:
-    own: Part
+    own: SplitValues
     step: int
     #: The number of the evaluation; None in training.
     evaluation: int | None
     #: After the last of several eval sets: their values together.
-    pooled: Part | None = None
+    pooled: SplitValues | None = None
     #: TRL's own values, under ``stock/``.
     audit: Mapping[str, float] = field(default_factory=dict)
     rows: Sequence[Row] = ()
@@ -39,7 +39,7 @@ class Result:
     def evaluating(self) -> bool:
         return self.evaluation is not None
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[SplitValues]:
         return [self.own] if self.pooled is None else [self.own, self.pooled]
 
     def offer(self, logs: MutableMapping[str, Any]) -> None:

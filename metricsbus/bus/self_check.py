@@ -16,17 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus import keys
 from metricsbus.adapters.generic import Generic
 from metricsbus.bus.trainer_values import numbers
-from metricsbus.devices import send, wide
+from metricsbus.common.notices import Notices
 from metricsbus.measures.declared import finish, is_the_trainers, measure, names_from
 from metricsbus.measures.work import LOSS, NEW_TOKENS, TOKEN_LOSS
-from metricsbus.notices import Notices
 from metricsbus.observations.base import Observation
 from metricsbus.recording.logs import Logs
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.window import Stat, Window
+from metricsbus.tensors.devices import send, wide
+from metricsbus.text import keys
 
 #: Relative tolerances: for a key, for the loss, and for either in bf16 or fp16.
 _KEY_TOLERANCE, _LOSS_TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-4, 5e-2

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 from metricsbus.adapters.generic import Generic, tokenizer_of
 from metricsbus.bus import checkpoint, finishing
+from metricsbus.bus.alert_monitor import AlertMonitor
 from metricsbus.bus.attempts import Attempts
-from metricsbus.bus.examples import Examples
+from metricsbus.bus.examples import ExampleSender
 from metricsbus.bus.outputs import Outputs
 from metricsbus.bus.phase import Phase
 from metricsbus.bus.pooling import Pooling
-from metricsbus.bus.result import Part, Result
+from metricsbus.bus.result import Result, SplitValues
 from metricsbus.bus.self_check import SelfCheck
 from metricsbus.bus.settings import Settings
 from metricsbus.bus.trainer_values import TrainerValues, audited
-from metricsbus.bus.watcher import Watcher
-from metricsbus.collector import Collector
+from metricsbus.collecting.collector import Collector
+from metricsbus.collecting.recorder import TrainerRecorder
+from metricsbus.common.notices import Notices
 from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.work import NEW_TOKENS
-from metricsbus.notices import Notices
-from metricsbus.recorder import TrainerRecorder
 from metricsbus.recording import samples
 from metricsbus.recording.clock import Clock
 from metricsbus.recording.exchange import Parcel, Ranks
@@ -61,10 +61,10 @@ class Session:
         self.setup = settings.setup(ranks, notices)
         self._renderer = Renderer(tokenizer_of(trainer), notices, settings.redact, settings.max_chars)
         self.check = SelfCheck(type(trainer).__name__, notices)
-        self.examples = Examples(ranks, self._renderer, notices, settings.disk_budget_gb)
+        self.examples = ExampleSender(ranks, self._renderer, notices, settings.disk_budget_gb)
         self.attempts = Attempts(self._trainer, settings, self.setup, self.examples)
         self.outputs = Outputs(self._trainer, settings, notices, self.attempts)
-        self._watcher = Watcher(settings, self.attempts.is_main)
+        self._monitor = AlertMonitor(settings, self.attempts.is_main)
         #: Training's, then those of the evaluations within it.
         self.collectors = [Collector(self.setup)]
         self._phases = [Phase(self.collectors[0])]
@@ -105,7 +105,7 @@ class Session:
             self.collectors[0] = Collector(self.setup)
         self.collectors[0].clock = self._new_clock()
         self._phases[0] = Phase(self.collectors[0], first_step=self.trainer.state.global_step)
-        self.totals, self._watcher.alerts = checkpoint.Totals(), Alerts(self.settings.thresholds)
+        self.totals, self._monitor.alerts = checkpoint.Totals(), Alerts(self.settings.thresholds)
         self._has_trained = True
         self.attempts.begin_training(self._resume(Path(checkpoint_folder)) if checkpoint_folder else None)
 
@@ -126,7 +126,7 @@ class Session:
             totals=self.totals,
             table=self.check.trusted(train.table),
             rows=self._renderer.finished(train.rows) if has_record else [],
-            alerts=self._watcher.alerts,
+            alerts=self._monitor.alerts,
             distrusted=self.check.distrusted,
             ancestry=record.ancestry() if has_record else None,
         )
@@ -195,7 +195,7 @@ class Session:
             self.totals.tokens = logged[-1] if logged and settings.resume else 0.0
             return Resume(state.global_step)
         if settings.resume:
-            self.totals, self._watcher.alerts = saved.totals, saved.alerts
+            self.totals, self._monitor.alerts = saved.totals, saved.alerts
             train.table, train.rows = saved.table, list(saved.rows) if settings.max_samples else []
             self.check.distrusted |= saved.distrusted
         return Resume(state.global_step, saved.ancestry, saved.time)
@@ -223,7 +223,7 @@ class Session:
         self.check.review(claims, probes, phase.table, adapter)
         return parcels
 
-    def _values_of(self, split: str, table: Table, evaluating: bool) -> Part:
+    def _values_of(self, split: str, table: Table, evaluating: bool) -> SplitValues:
         return finishing.values_of(split, evaluating, table, self.setup, self.check, self.learned.not_means)
 
     def _result(self, phase: Phase, parcels: list[Parcel], tokens: float | None) -> Result:
@@ -233,9 +233,9 @@ class Session:
         if tokens is not None and self.check.counts_tokens() and (tokens or NEW_TOKENS in phase.table.reductions):
             own.logs.put("num_tokens", float(tokens), tokens)
         rows = samples.final(phase.rows, self.settings.max_samples)
-        alerts = self._watcher.check(self.trainer, own, self.check.trusted(phase.table), rows)
+        alerts = self._monitor.check(self.trainer, own, self.check.trusted(phase.table), rows)
         if (weights := self.setup.reward_weights) is not None and self.attempts.current is not None:
             plain = {name: float(weight) for name, weight in weights.items()}
-            self.attempts.record.note_config(correct=self._watcher.rule_for_right(weights), reward_weights=plain)
+            self.attempts.record.note_config(correct=self._monitor.rule_for_right(weights), reward_weights=plain)
         rows = self._renderer.finished(rows) if self.attempts.is_main else []
         return Result(own, step, phase.evaluation, audit=audited(phase.table), rows=rows, alerts=alerts)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from metricsbus.adapters.protocol import Adapter
-from metricsbus.collector import Setup
+from metricsbus.collecting.collector import Setup
+from metricsbus.collecting.recorder import check_table_arguments
+from metricsbus.common.notices import Notices
 from metricsbus.measures.declared import DIAGNOSTICS
-from metricsbus.notices import Notices
 from metricsbus.observations.correct import Correct
-from metricsbus.recorder import check_table_arguments
 from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.rows import RESERVED
 from metricsbus.sinks.base import Sink

@@ -12,7 +12,7 @@ from typing import Any
 
 from metricsbus.adapters.generic import Generic
 from metricsbus.adapters.lists import REDUCTIONS, Lists, TrainersList
-from metricsbus.bus.result import Part, Result
+from metricsbus.bus.result import Result, SplitValues
 from metricsbus.measures.declared import is_the_trainers
 from metricsbus.recording.logs import Logs
 from metricsbus.recording.statistics import Table
@@ -175,7 +175,7 @@ class TrainerValues:
         return holds
 
 
-def _chosen(part: Part, key: str, theirs: Any, is_the_mean: bool) -> Any:
+def _chosen(part: SplitValues, key: str, theirs: Any, is_the_mean: bool) -> Any:
     if is_the_mean and key in part.replacing and key in part.logs:
         return part.logs[key]
     if key in part.logs:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from metricsbus.core import models
 from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested
-from metricsbus.devices import wide
+from metricsbus.tensors.devices import wide
 
 
 class LocalSampler:

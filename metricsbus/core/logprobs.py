@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from metricsbus.core import models
-from metricsbus.layout import IGNORED_LABEL, SequenceLayout
 from metricsbus.observations.tokens import Scored
+from metricsbus.tensors.layout import IGNORED_LABEL, SequenceLayout
 
 #: The most logits that are in float32 at once: 64 MiB.
 CHUNK_ELEMENTS = 2**24

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from metricsbus.collector import Collector
+from metricsbus.collecting.collector import Collector
+from metricsbus.collecting.recorder import current_collector
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch
-from metricsbus.recorder import listening
 from metricsbus.recording.values import recomputing
 
 
 def _collector() -> Collector | None:
     """None if nothing listens, or if a checkpointed forward pass is being run again for its gradient."""
-    return None if recomputing() else listening()
+    return None if recomputing() else current_collector()
 
 
 def report(make: Callable[[], Observation]) -> None:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from metricsbus import keys
+from metricsbus.collecting.recorder import current, current_collector
 from metricsbus.core import models
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import about, examples, report, timed
 from metricsbus.core.rollouts import Rollout
 from metricsbus.observations.online import Completions, total_reward
 from metricsbus.observations.timing import FUNCTION
-from metricsbus.recorder import current, listening
 from metricsbus.recording.rows import RESERVED
+from metricsbus.text import keys
 
 _OWN_ARGUMENTS = ("prompt", "prompts", "completion", "completions", "completion_ids")
 
@@ -115,7 +115,7 @@ def _as_replies(prompts: Sequence[Any], texts: Sequence[str]) -> list[Any]:
 
 def _log_metric(name: str, value: float) -> None:
     """TRL takes any name, so a function written for it may use one that the recorder would refuse."""
-    if (collector := listening()) is not None and not keys.is_plain(name):
+    if (collector := current_collector()) is not None and not keys.is_plain(name):
         collector.window.add_number(name.lstrip(keys.HIDDEN), "mean", float(value), collector.batch)
     else:
         current().mean(name, value)

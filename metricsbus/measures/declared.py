@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.observations.base import Observation
 from metricsbus.recording.logs import Logs, summarise
 from metricsbus.recording.statistics import State, Table
 from metricsbus.recording.window import UNSLICED, Stat
+from metricsbus.text import keys
 
 DIAGNOSTICS = (
     *("groups", "lengths", "histograms", "sampler", "pairs", "throughput", "stderr", "tokens"),

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from metricsbus.devices import wide
 from metricsbus.measures.declared import Merged, Values, after_merge, metric
 from metricsbus.measures.dpo_loss import chosen_tokens
 from metricsbus.measures.work import LOSS, TOKEN_LOSS
 from metricsbus.observations.offline import Pairs
 from metricsbus.observations.online import OnlinePairs
 from metricsbus.recording.statistics import State
+from metricsbus.tensors.devices import wide
 
 MARGIN, LENGTH_GAP, MARGIN_PLUS_GAP = "~margin", "~length_gap", "~margin_plus_gap"
 _CHOSEN, _REJECTED = 0, 1

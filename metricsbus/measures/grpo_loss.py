@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from metricsbus.devices import wide
 from metricsbus.observations.online import Clipping, PolicyUpdate
 from metricsbus.observations.tokens import Scored
+from metricsbus.tensors.devices import wide
 
 LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo")
 #: Losses that clip the ratio on both sides, and so have the ``clip_ratio`` keys.

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.devices import send, wide
 from metricsbus.measures.declared import Merged, Values, after_merge, metric, parts_of
 from metricsbus.observations.correct import deciding_function
 from metricsbus.observations.online import Completions, GroupRewards
 from metricsbus.recording.statistics import State
+from metricsbus.tensors.devices import send, wide
+from metricsbus.text import keys
 
 #: Each function's part in the learning signal.
 SIGNAL = "~signal/{}"

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from metricsbus.content import conversation_counts, is_chat, prompt_id, with_images
-from metricsbus.layout import SequenceLayout
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch
 from metricsbus.observations.offline import HiddenSupervised, Pairs, RatedPairs, Sequences, Supervised, Unpaired
@@ -24,6 +22,8 @@ from metricsbus.observations.online import (
 from metricsbus.observations.tokens import Scored
 from metricsbus.recording.cells import Column, Computed, HostTokens, Listed, Numbers, Tokens, dataset_column
 from metricsbus.recording.rows import Rows, Use, first_use_mean
+from metricsbus.tensors.layout import SequenceLayout
+from metricsbus.text.content import conversation_counts, is_chat, prompt_id, with_images
 
 Cell = Callable[[int], Any]
 

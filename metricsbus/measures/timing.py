@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from metricsbus.measures.declared import Metric
-from metricsbus.observations.timing import APART, FUNCTION, MEETING, MICROBATCH, PARTS, Timing
+from metricsbus.observations.timing import APART, FUNCTION, MICROBATCH, PARTS, SYNC, Timing
 
 #: These parts are logged even when they take no time, so that the parts always add up in the same way.
 _ALWAYS = ("data", "generate", "reward", "forward", "backward", "optimizer", "other")
@@ -54,5 +54,5 @@ def step_time(by_rank: Mapping[int, Timing]) -> dict[str, float]:
 
 def _own_work(timing: Timing) -> float:
     """The time in which a rank cannot be waiting for others. In the backward pass it waits for their gradients."""
-    shared = {MEETING, "backward", *APART}
+    shared = {SYNC, "backward", *APART}
     return sum(seconds for spans, seconds in timing.seconds.items() if shared.isdisjoint(spans))

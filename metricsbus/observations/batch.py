@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.layout import SequenceLayout
 from metricsbus.observations.columns import Columns
+from metricsbus.tensors.layout import SequenceLayout
+from metricsbus.text import keys
 
 #: An example's id is its place in the data. Higher bits tell apart ranks that have no common order, the sequences
 #: of one packed row, and several table rows of one example.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metricsbus import keys
+from metricsbus.text import keys
 
 Correct = str | Callable[[Mapping[str, Tensor]], Any] | None
 

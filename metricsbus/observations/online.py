@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.content import ToolCall, is_chat, tool_calls
-from metricsbus.devices import send
 from metricsbus.observations.base import Observation
 from metricsbus.observations.correct import Correct, judge
 from metricsbus.observations.offline import Pairs
 from metricsbus.observations.tokens import Scored
+from metricsbus.tensors.devices import send
+from metricsbus.text.content import ToolCall, is_chat, tool_calls
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,7 +8,7 @@ PARTS = ("data", "generate", "reward", "forward", "backward", "optimizer", "tool
 #: These are not part of a step.
 APART = ("evaluate", "save")
 #: Spans that are no part of their own: a whole microbatch, and a stretch in which ranks wait for each other.
-MICROBATCH, MEETING = "microbatch", "meeting"
+MICROBATCH, SYNC = "microbatch", "meeting"
 #: Starts the span of one reward function.
 FUNCTION = "rewards/"
 

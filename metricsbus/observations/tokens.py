@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from metricsbus.layout import SequenceLayout
+from metricsbus.tensors.layout import SequenceLayout
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.devices import send_layout
 from metricsbus.observations.batch import Batch
+from metricsbus.tensors.devices import send_layout
+from metricsbus.text import keys
 
 
 class Slices(NamedTuple):

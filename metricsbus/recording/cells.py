@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from metricsbus.devices import HostCopy
-from metricsbus.layout import SequenceLayout
 from metricsbus.observations.batch import Batch
 from metricsbus.observations.columns import Source
+from metricsbus.tensors.devices import HostCopy
+from metricsbus.tensors.layout import SequenceLayout
 
 
 class Tokens(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, SkipBatchSampler
 
-from metricsbus.devices import send_layout
-from metricsbus.layout import BOUNDARY_FIELDS, SequenceLayout
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
+from metricsbus.common.swapping import swapped
 from metricsbus.observations.batch import RANK_BIT, SEQUENCE_BIT, Batch, count_rows
 from metricsbus.observations.columns import Columns, Source
 from metricsbus.recording.exchange import Ranks
-from metricsbus.recording.listening import Heard, Listener
-from metricsbus.swapping import swapped
+from metricsbus.recording.loader_hooks import Fetched, LoaderHooks
+from metricsbus.tensors.devices import send_layout
+from metricsbus.tensors.layout import BOUNDARY_FIELDS, SequenceLayout
 
 T = TypeVar("T")
 
@@ -72,12 +72,12 @@ class Follower:
                 self._shard = sampler
         self._counted: _Counted | None = None
         skipped = getattr(loader, "skip_batches", 0)
-        self._listener = Listener(None if self._dispatched else self._base, skipped, not self._source.arrow, wanted)
+        self._hooks = LoaderHooks(None if self._dispatched else self._base, skipped, not self._source.arrow, wanted)
 
     def __call__(self, iterator: Iterator[Any] | None = None) -> Iterator[tuple[Any, Batch | None]]:
         """``iterator`` is one over the loader that has not been started."""
         with ExitStack() as stack:
-            stack.enter_context(self._listener.starting())
+            stack.enter_context(self._hooks.starting())
             if isinstance(self._shard, IterableDatasetShard) and not self._base.num_workers:
                 self._counted = _Counted(self._shard.dataset)
                 stack.enter_context(swapped(vars(self._shard), dataset=self._counted))
@@ -89,7 +89,7 @@ class Follower:
 
     def _described(self, data: Any) -> tuple[Any, Batch | None]:
         try:
-            return data, self._describe(data, self._listener.next())
+            return data, self._describe(data, self._hooks.next())
         except Exception as error:  # a batch may be anything
             self.notices.warn(
                 "batch", f"cannot tell a batch's examples apart ({error!r}); any filler in it is counted."
@@ -106,7 +106,7 @@ class Follower:
                 self.notices.warn("layout", f"each row of a batch counts as one example, since {error}")
         return None
 
-    def _describe(self, sent: Any, heard: Heard) -> Batch | None:
+    def _describe(self, sent: Any, heard: Fetched) -> Batch | None:
         # Reading the batch on the host spares a wait for the device.
         data = sent if heard.on_host is None else heard.on_host
         indices, collated = heard.indices, heard.rows

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from metricsbus import keys
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.recording import sketch
 from metricsbus.recording.statistics import MAX_SLICE_VALUES, OTHER, Name, Table
+from metricsbus.text import keys
 
 QUANTILES = {"p10": 0.1, "p50": 0.5, "p90": 0.9}
 

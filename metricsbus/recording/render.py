@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from metricsbus.content import Content, content_of, cut, is_chat
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.recording.cells import Tokens
 from metricsbus.recording.samples import Row
 from metricsbus.recording.token_view import Decoder, token_view
-from metricsbus.redaction import Redactor
+from metricsbus.text.content import Content, content_of, cut, is_chat
+from metricsbus.text.redaction import Redactor
 
 MAX_CHARS = 8_000
 #: Longer text is cut before anything else is done with it.

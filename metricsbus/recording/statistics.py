@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.devices import send
 from metricsbus.recording import sketch
+from metricsbus.tensors.devices import send
 
 MAX_SLICE_VALUES = 64
 OTHER = "other"

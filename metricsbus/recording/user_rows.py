@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.devices import send_layout
-from metricsbus.layout import SequenceLayout
 from metricsbus.observations.batch import Batch
 from metricsbus.recording import values
 from metricsbus.recording.cells import Column, Computed, HostTokens, Listed, Numbers, Tokens
 from metricsbus.recording.rows import Rows
+from metricsbus.tensors.devices import send_layout
+from metricsbus.tensors.layout import SequenceLayout
 
 
 def length(columns: Mapping[str, Any]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.devices import float64_device, send
+from metricsbus.tensors.devices import float64_device, send
 
 #: The number of the backward pass that is running, or -1.
 backward_pass = torch._C._current_graph_task_id  # noqa: SLF001

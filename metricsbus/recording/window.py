@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.devices import CPU, float64_device
 from metricsbus.observations.batch import Batch
 from metricsbus.recording import alignment
 from metricsbus.recording.alignment import Slices
-from metricsbus.recording.pile import Pile
+from metricsbus.recording.flat_buffer import FlatBuffer
 from metricsbus.recording.sketch import SKETCHED, Sketches
 from metricsbus.recording.statistics import Name, Table, as_states, merge, merge_named
+from metricsbus.tensors.devices import CPU, float64_device
+from metricsbus.text import keys
 
 MAX_KEYS = 10_000
 #: Values are reduced once this many are held. A call counts as ``CALL_COST`` values, for its Python objects.
@@ -143,7 +143,7 @@ class Window:
         with self._lock, torch.inference_mode():
             self._held = 0
             streams = list(self.streams.items())
-            piles = {device: Pile(device) for device in {CPU, *(float64_device(kind[1]) for kind, _ in streams)}}
+            piles = {device: FlatBuffer(device) for device in {CPU, *(float64_device(kind[1]) for kind, _ in streams)}}
             for (name, device, _, weighted), stream in streams:
                 if items := _drain(stream):
                     values, weights = (items, None) if weighted is None else zip(*items, strict=True)
@@ -155,7 +155,7 @@ class Window:
                 if pile.slots:
                     self._merge_in(device, pile)
 
-    def _merge_in(self, device: torch.device, pile: Pile) -> None:
+    def _merge_in(self, device: torch.device, pile: FlatBuffer) -> None:
         values, weights, slots = pile.joined()
         fields = as_states(values, weights)
         fresh = (tuple(pile.slots), merge(fields, slots, len(pile.slots)))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 
 
 class Sink(Protocol):

@@ -7,11 +7,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from metricsbus.content import cut
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import Rows, columns, shown
+from metricsbus.text.content import cut
 
 #: The first few of these that a log has lead its output.
 HEADLINE = (

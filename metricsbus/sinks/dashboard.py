@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from metricsbus import keys
 from metricsbus.measures import timing
 from metricsbus.measures.declared import Metric, all_metrics
 from metricsbus.observations.offline import Pairs
@@ -13,6 +12,7 @@ from metricsbus.observations.timing import Timing
 from metricsbus.recording.sketch import SKETCHED
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.wandb import STEP_AXIS
+from metricsbus.text import keys
 
 #: What is observed in each kind of run.
 OBSERVED: dict[str, tuple[type, ...]] = {"dpo": (Pairs, Timing), "grpo": (Rollouts, PolicyUpdate, Timing)}

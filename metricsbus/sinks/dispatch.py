@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from metricsbus.entry import Entry
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry
+from metricsbus.common.notices import Notices
 from metricsbus.sinks.base import BesideReporter, Sink
 
 #: Seconds that one call to a sink may take before the sink counts as stalled.

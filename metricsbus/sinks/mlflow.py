@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks.base import RunSink
 from metricsbus.sinks.optional import require
 from metricsbus.sinks.tables import free_column, visible

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.names import BOOKKEEPING, tag
 from metricsbus.sinks.tables import Rows, columns, shown, visible

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks import tokens
 from metricsbus.sinks.base import RunSink
 from metricsbus.sinks.names import tag

@@ -11,7 +11,7 @@ import pyarrow as pa
 from metricsbus.store.rows import IDENTITY
 from metricsbus.store.run import Run
 from metricsbus.store.structure import storable, unpack
-from metricsbus.store.view import Column, quoted
+from metricsbus.store.view import ViewColumn, quoted
 
 
 class _Source(NamedTuple):
@@ -65,7 +65,7 @@ def _conditions(steps: Collection[int] | None, splits: Collection[str] | None) -
     return " AND ".join(conditions), values
 
 
-def _sources(columns: Sequence[Column]) -> dict[str, _Source]:
+def _sources(columns: Sequence[ViewColumn]) -> dict[str, _Source]:
     sources = {name: _Source((name,)) for name in IDENTITY}
     taken = {*IDENTITY, *(column.cell for column in columns)}
 

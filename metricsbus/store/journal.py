@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.store.folder import JOURNALS, Link, Versioned
 from metricsbus.store.lines import append, read_lines
 from metricsbus.store.parts import Part

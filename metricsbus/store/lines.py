@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from metricsbus.entry import Entry, Key
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry, Key
+from metricsbus.common.notices import Notices
 from metricsbus.store.folder import FORMAT, FORMAT_1, MANIFEST, Manifest, Versioned, check_format, replacing
 
 #: A split, a slice's column and value, and the names that share them. A pair is a name and the key it is logged under.
@@ -43,7 +43,7 @@ class Head(Versioned):
             raise ValueError("the step is out of range")
 
 
-class Numbers(Head):
+class NumbersLine(Head):
     """A line of ``metrics.jsonl`` without the fields that are slow to read."""
 
     log_id: str | None = None
@@ -53,13 +53,13 @@ class Numbers(Head):
     keys: tuple[KeyGroup, ...] = ()
 
 
-class Alerts(Head):
+class AlertsLine(Head):
     log_id: str | None = None
     evaluation: str | None = None
     alerts: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
 
-class Whole(Numbers):
+class WholeLine(NumbersLine):
     evaluation: str | None = None
     histograms: dict[str, dict[str, list[Any]]] = msgspec.field(default_factory=dict)
     alerts: list[dict[str, Any]] = msgspec.field(default_factory=list)

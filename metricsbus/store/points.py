@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from metricsbus.entry import Entry, Key
-from metricsbus.store.lines import Numbers, format_1_log_id, ungrouped
+from metricsbus.common.entry import Entry, Key
+from metricsbus.store.lines import NumbersLine, format_1_log_id, ungrouped
 
 _SLICE = re.compile(r"(.+)/by_([^/]+)/(.+)")
 
@@ -34,7 +34,7 @@ class Points:
     times: np.ndarray
 
 
-def read_points(lines: Iterable[Numbers]) -> Points:
+def read_points(lines: Iterable[NumbersLine]) -> Points:
     """A value that was not finite is NaN. Text and lists are passed over."""
     values, counts, indices, sizes = array("d"), array("d"), array("i"), array("i")
     series: dict[tuple[Key, str], int] = {}
@@ -91,7 +91,7 @@ def _counts(counts: dict[str, Any], names: Collection[str]) -> "array[float]":
         return array("d", map(_as_float, listed))
 
 
-def keys_of(line: Numbers, logged: Collection[str]) -> dict[str, Key]:
+def keys_of(line: NumbersLine, logged: Collection[str]) -> dict[str, Key]:
     """The line's ``Entry.keys``. Format 1 stored none, so there they are read from the spelling."""
     if line.format > 1:
         return ungrouped(line.keys)

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import msgspec
 
-from metricsbus.entry import Entry
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry
+from metricsbus.common.notices import Notices
 from metricsbus.store import folder as names
 from metricsbus.store import lines
 from metricsbus.store.attempt import Attempt, root_of

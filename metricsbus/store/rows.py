@@ -13,10 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from metricsbus.content import Content
-from metricsbus.entry import Example
+from metricsbus.common.entry import Example
 from metricsbus.store.folder import FORMAT
 from metricsbus.store.structure import pack, storable
+from metricsbus.text.content import Content
 
 #: The columns that say which example a row is.
 IDENTITY = {

@@ -10,20 +10,20 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from metricsbus.content import Content
-from metricsbus.entry import Entry, Example
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry, Example
+from metricsbus.common.notices import Notices
 from metricsbus.store import folder as names
 from metricsbus.store import journal, lines
 from metricsbus.store.parts import list_parts, without_merged
 from metricsbus.store.points import keys_of, read_points
 from metricsbus.store.structure import storable, unpack
+from metricsbus.text.content import Content
 
 if TYPE_CHECKING:
     import duckdb
     import pyarrow
 
-    from metricsbus.store.view import Column
+    from metricsbus.store.view import ViewColumn
 
 #: Added to the splits of a script that only evaluated, in a folder that held a run already. Its step is 0 whatever
 #: model it loaded, so under the split's own name it would pass for the run's baseline.
@@ -39,7 +39,7 @@ class Log(NamedTuple):
     evaluation: str | None
 
 
-class Table(NamedTuple):
+class SampledTable(NamedTuple):
     """The rows sampled for one log."""
 
     log: str
@@ -83,7 +83,7 @@ class Run:
         import numpy as np
         import pyarrow as pa
 
-        points = read_points(self.read(names.METRICS, lines.Numbers))
+        points = read_points(self.read(names.METRICS, lines.NumbersLine))
 
         def labels(texts: Iterable[str], index: np.ndarray) -> "pyarrow.Array":
             return pa.array(map(storable, texts), pa.string()).dictionary_encode().take(index)
@@ -111,7 +111,7 @@ class Run:
 
     def logs(self) -> Iterator[Log]:
         """Each log with its histograms and alerts. ``entry.key(logged)`` gives a key's split, name and slice."""
-        for line in self.read(names.METRICS, lines.Whole):
+        for line in self.read(names.METRICS, lines.WholeLine):
             log, logged = line.log_id or lines.format_1_log_id(line), line.metrics | line.histograms
             fields = {name: getattr(line, name) for name in ("metrics", "counts", "exactness", "histograms", "alerts")}
             entry = Entry(step=line.step, split=line.split, time=line.time, keys=keys_of(line, logged), **fields)
@@ -121,7 +121,7 @@ class Run:
                 entry = replace(entry, split=entry.split + suffix, keys=keys)
             yield Log(log, entry, line.evaluation)
 
-    def samples(self, logs: Collection[str] | None = None) -> Iterator[Table]:
+    def samples(self, logs: Collection[str] | None = None) -> Iterator[SampledTable]:
         """The sampled tables in the order logged: all of them, or those of some logs. They are a biased subset."""
 
         def table_of(item: tuple[lines.Head, bytes]) -> tuple[str, int, str, float]:
@@ -135,7 +135,7 @@ class Run:
         found = lines.read_lines(self.folder / names.SAMPLES, lines.Head, self._notices, is_wanted)
         for head, group in groupby(found, table_of):
             if logs is None or head[0] in logs:
-                yield Table(*head, [lines.cells_in(raw) for _, raw in group])
+                yield SampledTable(*head, [lines.cells_in(raw) for _, raw in group])
 
     @property
     def has_examples(self) -> bool:
@@ -160,7 +160,7 @@ class Run:
         """A new DuckDB connection with the view ``examples``. See :meth:`connect_with_columns`."""
         return self.connect_with_columns()[0]
 
-    def connect_with_columns(self) -> "tuple[duckdb.DuckDBPyConnection, list[Column]]":
+    def connect_with_columns(self) -> "tuple[duckdb.DuckDBPyConnection, list[ViewColumn]]":
         """A new DuckDB connection with the view ``examples``, and a description of the cells' columns in it.
 
         The view has the rows that are on disk now, in no fixed order, and stays readable while training merges files.

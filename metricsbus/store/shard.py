@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from metricsbus.entry import Example
+from metricsbus.common.entry import Example
 from metricsbus.store import parquet, rows
 from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS, UNUSED
 from metricsbus.store.parts import Part, example_ids, list_parts

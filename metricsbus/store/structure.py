@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from metricsbus.content import Content
+from metricsbus.text.content import Content
 
 #: A shorter string takes less room than a pointer to it.
 _SHORTEST_POINTED_TO = 16

@@ -29,7 +29,7 @@ _TRIES = 20
 
 
 @dataclass(frozen=True)
-class Column:
+class ViewColumn:
     """A cell's column in the view."""
 
     #: As the run spelled it.
@@ -56,7 +56,7 @@ def _literal(text: str) -> str:
 
 def connect(
     folder: Path, ancestry: Sequence[Link] | None, split_suffixes: Mapping[str, str]
-) -> tuple[duckdb.DuckDBPyConnection, list[Column]]:
+) -> tuple[duckdb.DuckDBPyConnection, list[ViewColumn]]:
     """``split_suffixes`` is added to the splits of the attempts that it names."""
     for _ in range(_TRIES):
         try:
@@ -68,7 +68,7 @@ def connect(
 
 def _connect(
     folder: Path, ancestry: Sequence[Link] | None, split_suffixes: Mapping[str, str]
-) -> tuple[duckdb.DuckDBPyConnection, list[Column]]:
+) -> tuple[duckdb.DuckDBPyConnection, list[ViewColumn]]:
     examples, conditions = surviving(folder, ancestry)
     # Listed second: a writer stores a text before the examples that use it.
     texts = without_merged(list_parts(folder / TEXTS))
@@ -136,7 +136,7 @@ def _held_open(parts: Sequence[Part], stack: ExitStack) -> dict[Part, str]:
     return paths
 
 
-def _columns(notes: rows.Notes) -> list[Column]:
+def _columns(notes: rows.Notes) -> list[ViewColumn]:
     taken = set(rows.IDENTITY)
 
     def unique(wanted: str) -> str:
@@ -157,12 +157,12 @@ def _columns(notes: rows.Notes) -> list[Column]:
         structure = unique(f"{names[cell]}/structure") if rows.CONTENT in noted else None
         exact = unique(f"{names[cell]}/json") if mixed else None
         parts = tuple(part for part in rows.PARTS if part in noted)
-        columns.append(Column(cell, names[cell], "text" if mixed else kinds.pop(), structure, exact, parts))
+        columns.append(ViewColumn(cell, names[cell], "text" if mixed else kinds.pop(), structure, exact, parts))
     return columns
 
 
 def _query(
-    columns: Sequence[Column], notes: rows.Notes, conditions: Sequence[str], split_suffixes: Mapping[str, str]
+    columns: Sequence[ViewColumn], notes: rows.Notes, conditions: Sequence[str], split_suffixes: Mapping[str, str]
 ) -> str:
     selected = {name: f"stored.{name}" for name in rows.IDENTITY}
     if split_suffixes:

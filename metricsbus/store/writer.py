@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from metricsbus.content import Content
-from metricsbus.entry import Example
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Example
+from metricsbus.common.notices import Notices
 from metricsbus.store.attempt import Attempt
 from metricsbus.store.budget import bytes_used
 from metricsbus.store.folder import EXAMPLES, FORMAT, UNUSED
 from metricsbus.store.journal import Event, Journal
 from metricsbus.store.rewind import claim, rewind
+from metricsbus.text.content import Content
 
 if TYPE_CHECKING:
     from metricsbus.store.shard import Shard

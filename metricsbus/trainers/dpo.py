@@ -7,7 +7,7 @@ from torch import Tensor
 
 from metricsbus.core import PreferenceCollator, dpo_loss
 from metricsbus.core.collators import PAIR_COLUMNS
-from metricsbus.layout import SequenceLayout
+from metricsbus.tensors.layout import SequenceLayout
 from metricsbus.trainers.base import CoreTrainer, refuse
 from metricsbus.trainers.configs import DPOConfig
 from metricsbus.trainers.data import tokenized_pairs

@@ -4,8 +4,8 @@ from pathlib import PurePath
 from typing import Any
 
 from metricsbus.analysis.compare import compare
-from metricsbus.content import cut
 from metricsbus.store.run import Run
+from metricsbus.text.content import cut
 from metricsbus.viewer.run_data import RunData
 
 #: The flipped prompts that are sent each way, unless the page asks for more.

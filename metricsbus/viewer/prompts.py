@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from metricsbus.analysis.prompts import STATUSES, verdicts
 from metricsbus.analysis.rounds import Examples
-from metricsbus.content import cut
 from metricsbus.store.run import Run
+from metricsbus.text.content import cut
 from metricsbus.viewer.table import Table
 
 PAGE = 40

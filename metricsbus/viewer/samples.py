@@ -8,9 +8,9 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from metricsbus.content import Content, prompt_id
 from metricsbus.store import run as store
 from metricsbus.store.structure import storable
+from metricsbus.text.content import Content, prompt_id
 from metricsbus.viewer.table import PLACES, Row, Table
 
 _TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.string()}
@@ -61,13 +61,13 @@ def _typed(values: list[Any]) -> tuple[str, list[Any]]:
     ]
 
 
-def tokens_of_sample(row: Row, tables: Sequence[store.Table]) -> Any:
+def tokens_of_sample(row: Row, tables: Sequence[store.SampledTable]) -> Any:
     """The token views of a row of :func:`sampled_table`, by column."""
     log, _, number = row["id"].rpartition(":")
     return next((table.rows[int(number)].get("tokens") for table in tables if table.log == log), None)
 
 
-def tokens_of_example(row: Row, tables: Sequence[store.Table]) -> Any:
+def tokens_of_example(row: Row, tables: Sequence[store.SampledTable]) -> Any:
     """The token views of the sampled row that is this example, if any. Samples have no id, so text decides."""
     cells = row["cells"]
 

@@ -10,9 +10,9 @@ import duckdb
 import pyarrow as pa
 
 from metricsbus.analysis.explain.measures import condition as condition_of
-from metricsbus.content import is_tool_error
 from metricsbus.store.run import Run
 from metricsbus.store.view import quoted
+from metricsbus.text.content import is_tool_error
 from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.query import MAX_ROWS, Query, Sql, text_conditions
 

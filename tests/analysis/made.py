@@ -3,9 +3,9 @@
 import itertools
 
 from metricsbus.cli import main
-from metricsbus.content import content_of, prompt_id
-from metricsbus.entry import Entry, Example
+from metricsbus.common.entry import Entry, Example
 from metricsbus.store.run import write_run
+from metricsbus.text.content import content_of, prompt_id
 
 _GROUPS = itertools.count()
 

@@ -4,9 +4,9 @@ import math
 import random
 import statistics
 
-from metricsbus.content import Content, content_of, conversation_counts, prompt_id
-from metricsbus.entry import Example
+from metricsbus.common.entry import Example
 from metricsbus.store.run import write_run
+from metricsbus.text.content import Content, content_of, conversation_counts, prompt_id
 
 _SYLLABLES = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
 WORDS = [a + b for a in _SYLLABLES[::3] for b in _SYLLABLES[1::4]]

@@ -16,9 +16,9 @@ from metricsbus.analysis.explain import texts as reading
 from metricsbus.analysis.explain.measures import condition
 from metricsbus.analysis.explain.screen import screen
 from metricsbus.cli import main
-from metricsbus.content import Content
-from metricsbus.entry import Entry, Example
+from metricsbus.common.entry import Entry, Example
 from metricsbus.store.run import open_run, write_run
+from metricsbus.text.content import Content
 from tests.analysis.planted import WORDS, chinese, dpo, grpo, inserted, prose
 
 

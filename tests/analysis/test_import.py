@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from metricsbus.analysis.explain import explain
-from metricsbus.content import prompt_id
 from metricsbus.store.run import open_run
+from metricsbus.text.content import prompt_id
 from tests.analysis import sources
 from tests.analysis.made import printed, refused
 from tests.support import tiny

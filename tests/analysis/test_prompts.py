@@ -12,7 +12,7 @@ from datasets import Dataset, DatasetDict
 
 import metricsbus
 from metricsbus.analysis.prompts import prompt_table
-from metricsbus.content import Content, prompt_id
+from metricsbus.text.content import Content, prompt_id
 from tests.analysis.made import example, group, pair, printed, refused, run_of
 
 ROOT = Path(__file__).parents[2]

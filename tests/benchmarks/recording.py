@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torchmetrics import MeanMetric
 
 from metricsbus import Recorder
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.recording import exchange
 from metricsbus.recording.logs import summarise
 from metricsbus.recording.statistics import Table

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 
 from metricsbus import load_run
-from metricsbus.content import Content, prompt_id
-from metricsbus.entry import Entry, Example
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry, Example
+from metricsbus.common.notices import Notices
 from metricsbus.store.record import Record
 from metricsbus.store.run import open_run, write_run
 from metricsbus.store.writer import ExampleWriter
+from metricsbus.text.content import Content, prompt_id
 
 GROUP, GROUPS_A_STEP, PROMPTS, EVAL_PROMPTS, EVAL_EVERY = 8, 64, 10_000, 200, 250
 #: The reward ``style`` pays for this, and completions say it more and more often.

@@ -13,7 +13,7 @@ import torch
 import trl
 
 from metricsbus import MetricsBus, load_run
-from metricsbus.content import prompt_id
+from metricsbus.text.content import prompt_id
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import lines, no_notices, notices, weights, windows

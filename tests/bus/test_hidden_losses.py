@@ -11,7 +11,7 @@ import trl
 from transformers import Trainer
 
 from metricsbus import load_run
-from metricsbus.content import prompt_id
+from metricsbus.text.content import prompt_id
 from tests.support import oracle, stock, tiny, unsloth
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_has, lines, notices, weights, windows

@@ -8,7 +8,7 @@ from transformers import set_seed
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
 from metricsbus import MetricsBus, load_run
-from metricsbus.content import prompt_id
+from metricsbus.text.content import prompt_id
 from tests.support import oracle, stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_has, lines, no_notices, weights, windows

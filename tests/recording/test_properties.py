@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metricsbus import Recorder
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.observations.batch import Batch
 from metricsbus.recording import exchange, samples, window
 from metricsbus.recording.logs import summarise

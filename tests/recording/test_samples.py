@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from metricsbus import Recorder
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.observations.batch import Batch
 from metricsbus.recording import samples
 from metricsbus.recording.cells import Tokens

@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from metricsbus.entry import Entry, Key
+from metricsbus.common.entry import Entry, Key
 from metricsbus.sinks.choose import from_trainer
 from tests.support import tiny
 from tests.support.readback import AWKWARD

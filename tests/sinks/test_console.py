@@ -4,7 +4,7 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from metricsbus.entry import Entry, Key
+from metricsbus.common.entry import Entry, Key
 from metricsbus.sinks.console import ConsoleSink
 from tests.sinks.scenario import MIXED, streams
 from tests.support.readback import AWKWARD, AWKWARD_SHOWN

@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 
-from metricsbus.entry import Entry
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry
+from metricsbus.common.notices import Notices
 from metricsbus.sinks import dispatch
 from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.dispatch import Dispatcher

@@ -1,6 +1,6 @@
 import pytest
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks.choose import from_trainer
 from tests.sinks.scenario import HISTOGRAM, LONG_LINES, ODD_KEYS, STEPS, trainer_for
 from tests.support.ranks import run_ranks

@@ -4,7 +4,7 @@ import json
 import pytest
 from PIL import Image
 
-from metricsbus.entry import Entry
+from metricsbus.common.entry import Entry
 from metricsbus.sinks.wandb import WandbSink, media_name
 from tests.sinks.scenario import ALERT, HISTOGRAM, STEPS
 from tests.support.readback import AWKWARD_SHOWN, Markup, WandbRun

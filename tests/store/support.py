@@ -8,12 +8,12 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
-from metricsbus.content import Content
-from metricsbus.entry import Entry, Example
-from metricsbus.notices import Notices
+from metricsbus.common.entry import Entry, Example
+from metricsbus.common.notices import Notices
 from metricsbus.store.record import Record, Resume
 from metricsbus.store.run import open_run
 from metricsbus.store.writer import ExampleWriter
+from metricsbus.text.content import Content
 
 AWKWARD = "<think>|`\n</pre><script>![](x) =1+1 \ud800 \u2028\x85\x00 é\\ud800 '\"; DROP TABLE examples"
 _TAGS = itertools.count()

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 from metricsbus import load_run
-from metricsbus.content import Content, content_of
 from metricsbus.store.run import open_run, write_run
 from metricsbus.store.view import quoted
+from metricsbus.text.content import Content, content_of
 from tests.store.support import AWKWARD, add, entry, example, new_writer, query
 
 FORMATS = Path(__file__).parent.parent / "formats"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from metricsbus import load_run
-from metricsbus.entry import Entry, Example, Key
+from metricsbus.common.entry import Entry, Example, Key
 from metricsbus.store.run import open_run, write_run
 from tests.store.support import AWKWARD, example
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from metricsbus import load_run
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.store import shard
 from metricsbus.store.record import Record, Resume
 from metricsbus.store.run import open_run
@@ -45,7 +45,7 @@ def assert_nothing_deleted(folder, logs, examples):
     assert set(tags_in(folder.rglob("examples/*"))) == examples
 
 
-@pytest.mark.filterwarnings("error::metricsbus.notices.MetricsBusWarning")
+@pytest.mark.filterwarnings("error::metricsbus.common.notices.MetricsBusWarning")
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 20))])
 def test_any_series_of_attempts_leaves_the_surviving_run(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(shard, "FILES_A_MERGE", 2)

@@ -11,7 +11,7 @@ import pytest
 from accelerate import Accelerator
 
 from metricsbus import MetricsBus
-from metricsbus.content import prompt_id
+from metricsbus.text.content import prompt_id
 from tests.store import trainers
 from tests.store.trainers import (
     BUNDLED,

@@ -9,16 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from metricsbus import load_run
-from metricsbus.content import Content
-from metricsbus.notices import Notices
+from metricsbus.common.notices import Notices
 from metricsbus.store import shard
 from metricsbus.store import writer as writer_module
 from metricsbus.store.record import Record, Resume
 from metricsbus.store.run import open_run
 from metricsbus.store.writer import ExampleWriter
+from metricsbus.text.content import Content
 from tests.store.support import Process, add, example, file_size_limit, new_writer, query
 
-pytestmark = pytest.mark.filterwarnings("error::metricsbus.notices.MetricsBusWarning")
+pytestmark = pytest.mark.filterwarnings("error::metricsbus.common.notices.MetricsBusWarning")
 
 
 def noise(size, seed=0):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from metricsbus.notices import MetricsBusWarning
+from metricsbus.common.notices import MetricsBusWarning
 
 
 def _refuse(constant):

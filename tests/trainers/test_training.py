@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import LlamaForSequenceClassification
 
 from metricsbus import MetricsBus, current
-from metricsbus.notices import MetricsBusWarning
+from metricsbus.common.notices import MetricsBusWarning
 from tests.core.support import assert_close
 from tests.support import tiny
 from tests.support.ranks import run_ranks

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    from metricsbus.content import prompt_id
+    from metricsbus.text.content import prompt_id
 
     folder = tmp_path_factory.mktemp("runs")
     spike = {"name": "kl_spike", "message": "One sample", "step": 6, "prompt_id": prompt_id("What is 75 + 75?")}

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from metricsbus.content import Content
+from metricsbus.text.content import Content
 from metricsbus.viewer import packs
 from tests.support.readback import AWKWARD, AWKWARD_SHOWN
 from tests.viewer import pages, runs

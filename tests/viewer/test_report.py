@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 
-from metricsbus.content import cut
+from metricsbus.text.content import cut
 from metricsbus.viewer import curves, logs, packs
 from metricsbus.viewer.report import write_report
 from tests.viewer.runs import exact, example, record, small

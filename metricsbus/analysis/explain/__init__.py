@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_limits
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS
 from metricsbus.analysis.explain.examples import Examples, Sample
 from metricsbus.analysis.explain.findings import paid_patterns, separating_patterns
+from metricsbus.analysis.explain.headline import alerts, method_of, numbers
 from metricsbus.analysis.explain.pairs import describe_pairs
 from metricsbus.analysis.explain.rewards import right_only_means_paid, shares, unjudged, wrong_over_right
-from metricsbus.analysis.explain.standing import alerts, method_of, numbers
 from metricsbus.analysis.explain.timing import step_time
 from metricsbus.analysis.text import counted
 from metricsbus.store.run import open_run

@@ -12,7 +12,7 @@ from metricsbus.analysis.explain.examples import Rollouts, Sample
 from metricsbus.analysis.explain.measures import MEASURES
 from metricsbus.analysis.explain.phrases import Phrase
 from metricsbus.analysis.explain.search import NOT_EMPTY, Found, Level, search, spread_over
-from metricsbus.content import cut
+from metricsbus.text.content import cut
 
 _MOST_FINDINGS = 10
 _EXAMPLES = 3

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from metricsbus.analysis.explain.examples import Examples
-from metricsbus.content import cut
+from metricsbus.text.content import cut
 
 _LISTED = 10
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from metricsbus.analysis.explain.standing import curves
+from metricsbus.analysis.explain.headline import curves
 
 _PARTS = ("data", "generate", "tools", "weight_sync", "reward", "forward", "backward", "optimizer", "other")
 _FUNCTION = "time/rewards/"

@@ -11,10 +11,10 @@ from metricsbus.analysis.importing.advantages import advantages_of, are_one_grou
 from metricsbus.analysis.importing.files import TRL, Batch, Format, Row, find_files, read_batches
 from metricsbus.analysis.importing.logs import log_of
 from metricsbus.analysis.importing.rewards import Rewards, choose_rewards, is_finite, number_in, survey
-from metricsbus.content import content_of, conversation_counts, is_chat, prompt_id
-from metricsbus.entry import Entry, Example
-from metricsbus.redaction import Redactor
+from metricsbus.common.entry import Entry, Example
 from metricsbus.store.run import find_record, write_run
+from metricsbus.text.content import content_of, conversation_counts, is_chat, prompt_id
+from metricsbus.text.redaction import Redactor
 
 #: Analysis reads a meaning into these cells, so a file's column of the same name is stored as ``imported/<name>``.
 _OUR_CELLS = {"prompt", "completion", "group", "reward", "correct", "margin", "tokens", *conversation_counts("")}

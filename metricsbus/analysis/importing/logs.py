@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from metricsbus.content import Content, cut
-from metricsbus.entry import Entry, Example
+from metricsbus.common.entry import Entry, Example
+from metricsbus.text.content import Content, cut
 
 #: The size of a sample table and of its cells, as in a run with the default settings.
 _MAX_SAMPLES, _MAX_CHARS = 32, 8000

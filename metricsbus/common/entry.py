@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from metricsbus.content import Content
+from metricsbus.text.content import Content
 
 
 class Key(NamedTuple):

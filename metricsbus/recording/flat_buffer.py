@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.devices import send
 from metricsbus.recording.alignment import Slices
 from metricsbus.recording.statistics import Name
+from metricsbus.tensors.devices import send
 
 
-class Pile:
+class FlatBuffer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         #: The number of each state that values go into.

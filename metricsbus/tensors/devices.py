@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsbus.layout import SequenceLayout
+from metricsbus.tensors.layout import SequenceLayout
 
 CPU = torch.device("cpu")
 

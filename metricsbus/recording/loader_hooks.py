@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from metricsbus.swapping import swapped
+from metricsbus.common.swapping import swapped
 
 #: Accelerate fetches one batch ahead. Anything older belongs to a pass that nobody followed.
 _MAX_UNCLAIMED = 8
 
 
-class Heard(NamedTuple):
+class Fetched(NamedTuple):
     #: The batch before it was sent to the device.
     on_host: Any = None
     #: The rows that the collator was given, and their numbers in the dataset.
@@ -22,7 +22,7 @@ class Heard(NamedTuple):
     indices: Sequence[int] | None = None
 
 
-class Listener:
+class LoaderHooks:
     def __init__(self, loader: Any, skipped: int, needs_rows: bool, wanted: Collection[str]) -> None:
         """``wanted`` are columns to bring back from workers even if they are large."""
         self._loader, self._skipped, self._needs_rows, self._wanted = loader, skipped, needs_rows, wanted
@@ -39,8 +39,8 @@ class Listener:
         with swapped(vars(self._loader), _get_iterator=self._start):
             yield
 
-    def next(self) -> Heard:
-        return self._iterator.heard.popleft() if self._iterator is not None and self._iterator.heard else Heard()
+    def next(self) -> Fetched:
+        return self._iterator.heard.popleft() if self._iterator is not None and self._iterator.heard else Fetched()
 
     def _start(self) -> "_Iterator":
         loader, sampler = self._loader, None
@@ -101,7 +101,7 @@ class _Carrying:
 class _Iterator:
     def __init__(self, iterator: Any, sampler: _Sampler | None, carries: bool, skipped: int) -> None:
         self._inner, self._sampler, self._carries, self._skipped = iterator, sampler, carries, skipped
-        self.heard: deque[Heard] = deque(maxlen=_MAX_UNCLAIMED)
+        self.heard: deque[Fetched] = deque(maxlen=_MAX_UNCLAIMED)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_inner"), name)
@@ -116,7 +116,7 @@ class _Iterator:
         indices = self._sampler.handed_out.popleft() if self._sampler is not None and self._sampler.handed_out else None
         self._skipped -= 1
         if self._skipped < 0:
-            self.heard.append(Heard(batch, pickle.loads(rows) if isinstance(rows, bytes) else rows, indices))
+            self.heard.append(Fetched(batch, pickle.loads(rows) if isinstance(rows, bytes) else rows, indices))
         return batch
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:

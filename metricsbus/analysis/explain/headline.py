@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from scipy import special
 
 from metricsbus.store.folder import METRICS
-from metricsbus.store.lines import Alerts
+from metricsbus.store.lines import AlertsLine
 from metricsbus.store.run import Run
 
 Curve = dict[int, float]
@@ -72,4 +72,4 @@ def trend(curve: Curve) -> dict[str, Any]:
 
 
 def alerts(run: Run) -> list[dict[str, Any]]:
-    return [{"step": line.step} | alert for line in run.read(METRICS, Alerts) for alert in line.alerts]
+    return [{"step": line.step} | alert for line in run.read(METRICS, AlertsLine) for alert in line.alerts]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from metricsbus.swapping import Wrapper
+from metricsbus.common.swapping import Wrapper
 
 
 class Call(NamedTuple):
@@ -20,14 +20,14 @@ class Call(NamedTuple):
 Calls = dict[str, list[Call]]
 
 
-class Hearing:
+class CallLog:
     def __init__(self) -> None:
         self._calls: Calls | None = None
         #: By the method's name: the place of each of its parameters.
         self._places: dict[str, dict[str, int]] = {}
 
     def wrappers(self, *names: str) -> dict[str, Wrapper]:
-        return {name: partial(self.hear, name) for name in names}
+        return {name: partial(self.record, name) for name in names}
 
     @contextmanager
     def calls(self) -> Iterator[Calls]:
@@ -39,7 +39,7 @@ class Hearing:
         finally:
             self._calls = outer
 
-    def hear(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def record(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         if self._calls is not None:
             self._calls[name].append(Call((*args, *self._in_order(name, method, kwargs)), result))

@@ -22,7 +22,7 @@ _LONG_PATIENCE = 1800.0
 _numbers = itertools.count()
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, ranks: Ranks, attempt: Attempt | None) -> None:
         """Every rank makes one at the start of a call, without waiting. Only the main process has the ``attempt``."""
         self._ranks, self._attempt, self._store = ranks, attempt, None

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from metricsbus.redaction import Redactor
+from metricsbus.text.redaction import Redactor
 
 MAX_KEY_LENGTH = 200
 MAX_LABEL_LENGTH = 64

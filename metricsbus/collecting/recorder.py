@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from metricsbus import keys
-from metricsbus.collector import Collector, Setup
+from metricsbus.collecting.collector import Collector, Setup
+from metricsbus.common.notices import Notices
 from metricsbus.measures.declared import finish
-from metricsbus.notices import Notices
 from metricsbus.recording import alignment, user_rows, values
 from metricsbus.recording.exchange import Parcel, Ranks, exchange
 from metricsbus.recording.loader import Follower, Tracked
@@ -21,6 +20,7 @@ from metricsbus.recording.samples import final
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.values import backward_pass, owned
 from metricsbus.recording.window import SliceBy, Stat
+from metricsbus.text import keys
 
 T = TypeVar("T")
 
@@ -220,7 +220,7 @@ def current() -> Recorder:
     return _stack[-1].recorder
 
 
-def listening() -> Collector | None:
+def current_collector() -> Collector | None:
     """The collector behind ``current()``."""
     collectors = _stack[-1].collectors
     return collectors[-1] if collectors else None

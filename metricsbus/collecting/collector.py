@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from metricsbus.common.notices import Notices
 from metricsbus.measures import rows as table
 from metricsbus.measures.declared import DIAGNOSTICS, measure
 from metricsbus.measures.work import LOSS, TOKEN_LOSS
-from metricsbus.notices import Notices
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import RANK_BIT, Batch
 from metricsbus.observations.correct import Correct, CorrectError, cannot_judge

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from metricsbus.bus.result import Part
+from metricsbus.bus.result import SplitValues
 from metricsbus.bus.settings import Settings
 from metricsbus.measures.alert_rules import UNLOGGED
 from metricsbus.measures.alerts import Alerts
@@ -16,13 +16,13 @@ from metricsbus.recording.samples import Row, highest_kl
 from metricsbus.recording.statistics import Table
 
 
-class Watcher:
+class AlertMonitor:
     def __init__(self, settings: Settings, is_main: bool) -> None:
         self._settings, self._is_main = settings, is_main
         self.alerts = Alerts(settings.thresholds)
         self._has_told_rule = False
 
-    def check(self, trainer: Any, values: Part, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    def check(self, trainer: Any, values: SplitValues, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
         """Gives the alerts that are new. All ranks see the same values, so they all stop or none does."""
         hidden = {
             name: state.value("mean") for (name, _, _), state in table.by_name().items() if name.startswith(UNLOGGED)

@@ -1,0 +1,1 @@
+"""What every floor uses: the values that leave training, warnings, and temporary patches."""

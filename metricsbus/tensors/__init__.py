@@ -1,0 +1,1 @@
+"""Where a batch's sequences are, and copies between the host and a device."""
