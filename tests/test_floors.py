@@ -14,6 +14,8 @@ FLOORS = [
     {"measures"},
     {"collecting"},
     {"core", "sinks", "store", "testing"},
+    {"reader"},
+    {"checks"},
     {"adapters"},
     {"bus"},
     {"trainers", "launcher"},
