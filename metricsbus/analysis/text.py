@@ -2,22 +2,30 @@
 
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from os.path import commonprefix
 
 #: The most columns that a line of a table takes.
 WIDTH = 120
 _ELLIPSIS = " ... "
+#: Texts that have this many characters in a row in common share a template. Fewer are kept beside what differs.
+_TEMPLATE, _CONTEXT = 40, 12
+#: How many shared stretches are taken out of a text, from each end.
+_STRETCHES = 4
 
 
 def safe(text: str) -> str:
     """One line that cannot steer a terminal: white space becomes one space, and control codes are spelled out."""
     line = " ".join(text.split())
+    if line.isprintable():
+        return line
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def width(text: str) -> int:
     """The columns that safe text takes: two for a Chinese character, none for a combining accent."""
-    return sum(map(_letter_width, text))
+    return len(text) if text.isascii() else sum(map(_letter_width, text))
 
 
 def excerpt(text: str, columns: int) -> str:
@@ -27,6 +35,37 @@ def excerpt(text: str, columns: int) -> str:
         return line
     room = max(columns - len(_ELLIPSIS), 2)
     return _first(line, room // 3) + _ELLIPSIS + _first(line[::-1], room - room // 3)[::-1]
+
+
+def distinct_excerpts(texts: Sequence[str], columns: int, among: Iterable[str] = ()) -> list[str]:
+    """An excerpt of each text. One that is too long first loses the template that it shares with others.
+
+    ``among`` are more texts of the same kind, which show where the template is when ``texts`` are few.
+    """
+    lines = [safe(text) for text in texts]
+    every = list(dict.fromkeys([*lines, *map(safe, among)]))
+    backwards = _without_shared_starts([line[::-1] for line in _without_shared_starts(every)])
+    short = dict(zip(every, backwards, strict=True))
+    return [line if width(line) <= columns else excerpt(short[line][::-1], columns) for line in lines]
+
+
+def _without_shared_starts(lines: Sequence[str], depth: int = 0) -> list[str]:
+    """Puts an ellipsis for a long start that lines share, and then for the next stretch that some of them share."""
+    alike = defaultdict(list)
+    for index, line in enumerate(lines):
+        alike[line[:_TEMPLATE]].append(index)
+    result = list(lines)
+    for indices in alike.values():
+        group = [lines[index] for index in indices]
+        if depth == _STRETCHES or len(set(group)) == 1:
+            continue
+        shared = commonprefix(group)  # noqa: RUF071 (these are no paths)
+        # After the first cut, a line starts with what sets its group apart.
+        kept = shared[: 2 * _CONTEXT] if depth else ""
+        rests = _without_shared_starts([line[len(shared) - _CONTEXT :] for line in group], depth + 1)
+        for index, rest in zip(indices, rests, strict=True):
+            result[index] = kept + _ELLIPSIS + rest
+    return result
 
 
 def number(value: float | None, signed: bool = False) -> str:

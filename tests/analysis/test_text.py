@@ -25,3 +25,24 @@ def test_tables_align_and_fit_whatever_they_hold():
 def test_numbers():
     values = [0.37926, 12345.678, 2.5e-5, 0, None, float("nan")]
     assert [text.number(value) for value in values] == ["0.379", "12,345.678", "2.5e-05", "0.000", "-", "nan"]
+
+
+def test_prompts_that_share_a_template_show_what_sets_them_apart():
+    rng = random.Random(0)
+
+    def filler():
+        return "".join(rng.choices("abcdef 准", k=rng.randrange(150, 900)))
+
+    for _ in range(30):
+        templates = [(filler(), filler(), filler()) for _ in range(rng.randint(1, 3))]
+        slots = [(template, f"X{x}", f"Y{y}") for template in templates for x in range(3) for y in range(2)]
+        prompts = [f"{start}{x}{middle}{y}{end}" for (start, middle, end), x, y in slots]
+        shown = text.distinct_excerpts(prompts, 100)
+        assert all(x in line and y in line for line, (_, x, y) in zip(shown, slots, strict=True))
+        assert max(map(cell_len, shown)) <= 100
+        assert text.distinct_excerpts(prompts[:1], 100, among=prompts) == shown[:1]
+
+
+def test_texts_that_fit_or_share_nothing_are_plain_excerpts():
+    texts = ["a" * 50 + "1", "a" * 50 + "2", "b" * 200, "b" * 200, ""]
+    assert text.distinct_excerpts(texts, 60) == [text.excerpt(one, 60) for one in texts]
