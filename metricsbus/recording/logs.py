@@ -26,6 +26,8 @@ class Logs(dict[str, float]):
         self.slices: dict[str, Name] = {}
         #: Keys that were recorded, but with too little in them to give a value.
         self.empty: set[str] = set()
+        #: For each key that had any: how many of its values were NaN or infinite.
+        self.nonfinite: dict[str, float] = {}
 
     def put(self, name: Name | str, value: float | None, count: float, exact: bool = True) -> None:
         whole, column, label = (name, "", "") if isinstance(name, str) else name
@@ -39,9 +41,14 @@ class Logs(dict[str, float]):
         if column:
             self.slices[key] = (whole, keys.clean(column), label)
 
+    def put_nonfinite(self, key: str, broken: float, total: float) -> None:
+        self.nonfinite[key] = broken
+        self.put(f"nonfinite/{key}", broken, total)
+
     def drop(self, *wholes: str) -> None:
         """Take keys out, with their slices and their counts of broken values."""
         gone = {*wholes, *(f"nonfinite/{key}" for key in wholes)}
+        self.nonfinite = {key: count for key, count in self.nonfinite.items() if key not in wholes}
         for key in gone.union(key for key, name in self.slices.items() if name[0] in gone):
             for held in (self, self.counts, self.slices):
                 held.pop(key, None)
@@ -58,7 +65,7 @@ def summarise(table: Table, notices: Notices) -> Logs:
         if reduction not in sketch.SKETCHED:
             logs.put((key, column, label), state.value(reduction), state.weight, exact)
         if state.nonfinite and not column and reduction not in ("distribution", "stderr"):
-            logs.put(f"nonfinite/{key}", state.nonfinite, state.nonfinite + state.weight)
+            logs.put_nonfinite(key, state.nonfinite, state.nonfinite + state.weight)
         if reduction in sketch.SKETCHED and state.weight and not column:
             buckets = table.sketches[name]
             logs.histograms[key] = sketch.histogram(buckets, state.low, state.high)
