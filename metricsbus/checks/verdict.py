@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from metricsbus.checks.problem import Problem
 
 if TYPE_CHECKING:
-    from metricsbus.reader import Run
+    from metricsbus.reader import Examples, Run
 
 
 def check(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def check(run: str | os.PathLike[str]) -> dict[str, Any]:
     return check_run(open_run(run))
 
 
-def check_run(run: "Run") -> dict[str, Any]:
+def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
     problems = []
     if run.ending.state in ("raised", "dead"):
         finding = run.ending.error or "the process died"
