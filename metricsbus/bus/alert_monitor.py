@@ -23,7 +23,15 @@ class AlertMonitor:
         self.alerts = Alerts(settings.thresholds)
         self._has_told_rule = False
 
-    def check(self, trainer: Any, values: SplitValues, table: Table, rows: Sequence[Row], weights: WeightChange | None = None, trainer_log: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+    def check(
+        self,
+        trainer: Any,
+        values: SplitValues,
+        table: Table,
+        rows: Sequence[Row],
+        weights: WeightChange | None = None,
+        trainer_log: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
         """Gives the alerts that are new. All ranks see the same values, so they all stop or none does."""
         hidden = {
             name: state.value("mean") for (name, _, _), state in table.by_name().items() if name.startswith(UNLOGGED)

@@ -24,5 +24,5 @@ class Problem:
     last_good_step: int | None = None
 
 
-class CannotCheck(Exception):  # noqa: N818
+class CannotCheck(Exception):
     """The run lacks what a check needs. The message says what, and how to record it."""
