@@ -1,9 +1,12 @@
 """Hands each finished row to the store. Its cells are read, decoded and redacted on the store's own thread."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from metricsbus.common.entry import Example
 from metricsbus.common.notices import Notices
@@ -28,6 +31,7 @@ class ExampleSender:
         #: ``text``, ``numbers`` or None.
         self.keep: str | None = None
         self._open: tuple[Attempt, ExampleWriter] | None = None
+        self._announced: set[str] = set()
         #: Rows from before the ranks have met.
         self._early: list[tuple[Sequence[Done], str, int | None]] = []
 
@@ -53,6 +57,7 @@ class ExampleSender:
             return
         attempt, writer = self._open
         for done in finished:
+            self._announce(done.rows.reward_inputs)
             writer.add(self._maker(done, split, evaluation_label(attempt, evaluation)), len(done.places), _size(done))
 
     def checkpoint(self, step: int, unused: Done | None) -> None:
@@ -69,6 +74,16 @@ class ExampleSender:
         if opened is not None:
             opened[1].close()
 
+    def _announce(self, columns: Iterable[str]) -> None:
+        new = [name for name in columns if name not in self._announced]
+        if new and self.keep == "text" and self._ranks.index == 0:
+            self._announced.update(new)
+            tqdm.write(
+                f"metricsbus: keeping the dataset columns that the reward functions name: {', '.join(map(repr, new))}. "
+                'They go to no table or tracker. MetricsBus(keep="numbers") keeps no text.',
+                file=sys.stderr,
+            )
+
     def _maker(self, done: Done, split: str, evaluation: str | None) -> Make:
         return partial(_examples, self._renderer, done, split, evaluation, self.keep == "text")
 
@@ -81,10 +96,11 @@ def _examples(
     renderer: Renderer, done: Done, split: str, evaluation: str | None, wants_text: bool, has_room: bool
 ) -> list[Example]:
     rows, with_text = done.rows, wants_text and has_room
-    columns = rows.columns(stored=True)
+    columns = rows.columns(stored=True, with_text=with_text)
     identity = {name: columns.pop(name)[0] for name in ("prompt_id", "dataset_row") if name in columns}
     labels = {name for name in _LABELS if name in rows.built_in or name in rows.stored}
-    from_dataset = frozenset(name for name, (_, is_given) in columns.items() if is_given)
+    roles = {name: role for name, (_, role) in columns.items() if role is not None}
+    from_dataset = frozenset(name for name in columns if roles.get(name) != "user" and name not in rows.generated)
     if not with_text:
         columns = {name: column for name, column in columns.items() if not (name in _TEXTS and name in rows.built_in)}
     redact = renderer.redactor() if with_text else str
@@ -108,7 +124,6 @@ def _examples(
                 if name in labels or is_number(x)
             }
         named = {name: column[place] for name, column in identity.items()}
-        examples.append(
-            Example(step=done.step, split=split, evaluation=evaluation, cells=cells, from_dataset=from_dataset, **named)
-        )
+        named |= {"step": done.step, "split": split, "evaluation": evaluation}
+        examples.append(Example(cells=cells, from_dataset=from_dataset, roles=roles, **named))
     return examples

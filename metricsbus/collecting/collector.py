@@ -1,6 +1,6 @@
 """Takes in what happens on one rank, in training or in one evaluation: observations, and the user's own values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,6 +43,11 @@ class Setup:
     found_columns: set[str] = field(default_factory=set)
     #: The weight of each reward function, once a rollout has been judged.
     reward_weights: dict[str, Any] | None = None
+    #: The names under which the reward functions ask for dataset columns.
+    reward_columns: tuple[str, ...] = ()
+
+    def add_reward_columns(self, names: Iterable[str]) -> None:
+        self.reward_columns = tuple(dict.fromkeys([*self.reward_columns, *names]))
 
     def has_column(self, batch: Batch, name: str) -> bool:
         if batch.columns.has(name):
@@ -142,6 +147,9 @@ class Collector:
         for name in setup.columns if from_a_dataset else ():
             if setup.has_column(batch, name) and (column := dataset_column(batch, name)) is not None:
                 rows.dataset[name] = column
+        for name in setup.reward_columns if setup.stores and rows.built_in else ():
+            if (column := dataset_column(batch, name, as_given=True)) is not None:
+                rows.reward_inputs[name] = column
         if setup.stores and (indices := batch.columns.indices) is not None:
             rows.stored["dataset_row"] = Listed([indices[row] for row in batch.rows])
         if setup.stores and setup.slice_by is not None and batch.columns.has(setup.slice_by):

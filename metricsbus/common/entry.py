@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from metricsbus.text.content import Content
+
+#: A column that is not ours is the dataset's, or one that the user recorded.
+Role = Literal["dataset", "user"]
 
 
 class Key(NamedTuple):
@@ -70,3 +73,5 @@ class Example:
     cells: Mapping[str, Content | str | float | int | bool | None]
     #: The cells that come from the dataset, and so come again in every epoch.
     from_dataset: frozenset[str] = frozenset()
+    #: Whose each cell is, for those that are not ours. A dataset's ``margin`` is then not taken for DPO's.
+    roles: Mapping[str, Role] = field(default_factory=dict)

@@ -18,6 +18,7 @@ class Source:
         self.dataset = dataset
         self.arrow = hasattr(dataset, "select_columns") and hasattr(dataset, "data")
         self.names: Sequence[str] = (dataset.column_names or ()) if self.arrow else ()
+        self.has_transform = self.arrow and getattr(dataset, "format", {}).get("type") == "custom"
         self._views: dict[str, Any] = {}
 
     def read(self, name: str, indices: Sequence[int]) -> list[Any]:
@@ -76,6 +77,12 @@ class Columns:
         if name in self._fields:
             return list(_plain(self._fields[name]))
         raise self.unknown(name)
+
+    def transformed(self, name: str) -> list[Any] | None:
+        """The column as the dataset's ``set_transform`` made it, if there is one."""
+        if self.source is not None and self.source.has_transform and any(name in row for row in self._records):
+            return [_plain(row.get(name)) for row in self._records]
+        return None
 
     def unknown(self, name: str) -> ColumnError:
         known = {*self._fields, *(column for row in self._records for column in row)}

@@ -94,9 +94,12 @@ class _InDataset(Column):
         return self.source.read(self.name, [self.indices[place]])[0]
 
 
-def dataset_column(batch: Batch, name: str) -> Column | None:
-    """A column of the batch's dataset, if it has one of that name."""
+def dataset_column(batch: Batch, name: str, as_given: bool = False) -> Column | None:
+    """A column of the batch's dataset, if it has one of that name. ``as_given`` is after the dataset's transform."""
     columns, one_each = batch.columns, batch.layout is None or isinstance(batch.rows, range)
+    if as_given and (values := columns.transformed(name)) is not None:
+        return Listed([values[row] for row in batch.rows])
+    one_each |= as_given
     if columns.source is not None and columns.indices is not None and columns.stored(name) and one_each:
         return _InDataset(columns.source, name, [columns.indices[row] for row in batch.rows])
     return Listed(batch.column(name)) if columns.has(name) else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metricsbus.common.entry import Role
 from metricsbus.recording.cells import Column, HostTokens, Tokens, read_cell
 
 #: A stored row has these fields of its own.
@@ -30,6 +31,8 @@ class Rows:
     built_in: dict[str, Column] = field(default_factory=dict)
     user: dict[str, Column] = field(default_factory=dict)
     dataset: dict[str, Column] = field(default_factory=dict)
+    #: The dataset columns that reward functions name. Only the store has them, and only with text.
+    reward_inputs: dict[str, Column] = field(default_factory=dict)
     #: Columns that the store has and the table lacks, ``prompt_id`` and ``dataset_row`` among them.
     stored: dict[str, Column] = field(default_factory=dict)
     #: The built-in columns that the model generated.
@@ -55,7 +58,7 @@ class Rows:
 
     def join(self, other: "Rows") -> None:
         """Take the columns of the same examples."""
-        for name in ("built_in", "user", "dataset", "stored", "scored"):
+        for name in ("built_in", "user", "dataset", "reward_inputs", "stored", "scored"):
             setattr(self, name, getattr(self, name) | getattr(other, name))
         self.tokens += other.tokens
         self.generated |= other.generated
@@ -75,16 +78,23 @@ class Rows:
     def arrived(self) -> bool:
         return all(part.arrived() for part in self._parts())
 
-    def columns(self, stored: bool = False) -> dict[str, tuple[Column, bool]]:
-        """Every column under a name of its own, and whether it comes from the dataset."""
+    def columns(self, stored: bool = False, with_text: bool = False) -> dict[str, tuple[Column, Role | None]]:
+        """Every column under a name of its own, with its role."""
         ours = self.built_in | self.stored if stored else self.built_in
-        named = {name: (column, name not in self.generated) for name, column in ours.items()}
+        named: dict[str, tuple[Column, Role | None]] = {name: (column, None) for name, column in ours.items()}
         taken = (*RESERVED, "evaluation", "prompt_id", "dataset_row") if stored else RESERVED
-        for prefix, columns in ((_USERS, self.user), (_DATASETS, self.dataset)):
+
+        def add(columns: Mapping[str, Column], role: Role, prefix: str, taken: Sequence[str]) -> None:
             for name, column in columns.items():
                 while name in named or name in taken:
                     name = prefix + name
-                named[name] = (column, prefix == _DATASETS)
+                named[name] = (column, role)
+
+        add(self.user, "user", _USERS, taken)
+        add(self.dataset, "dataset", _DATASETS, taken)
+        if with_text:
+            inputs = {name: column for name, column in self.reward_inputs.items() if name not in self.dataset}
+            add(inputs, "dataset", _DATASETS, (*taken, "example_id"))
         return named
 
     def table_cells(self, place: int, with_scores: bool) -> dict[str, Any]:
@@ -111,7 +121,7 @@ class Rows:
         return self.made_at if use is None else use.step
 
     def _parts(self) -> Iterator[Column | HostTokens]:
-        for columns in (self.built_in, self.user, self.dataset, self.stored):
+        for columns in (self.built_in, self.user, self.dataset, self.reward_inputs, self.stored):
             yield from columns.values()
         yield from filter(None, (self.high, self.low))
         yield from self.tokens

@@ -40,6 +40,8 @@ KNOWN = {
 OTHER, HASHES, STRUCTURES = "other_columns", "text_hashes", "structures"
 #: What a file's notes say of a cell besides its kinds: that it has a column, or is in ``OTHER`` or in ``HASHES``.
 IN_COLUMN, IN_OTHER, IN_TEXTS = "column", "other", "texts"
+#: What the notes say of a cell that is not ours: whose it is.
+DATASET, USER = "dataset", "user"
 #: The kind of a Content cell, and that of an integer beyond 64 bits.
 CONTENT, HUGE = "content", "huge"
 #: What a Content cell may have besides its text.
@@ -75,6 +77,8 @@ def to_tables(examples: Sequence[Example], ids: Sequence[str]) -> Tables:
         for given, value in example.cells.items():
             name = names[given]
             noted = notes[name]
+            if role := example.roles.get(given):
+                noted.add(role)
             if value is None:
                 continue
             if isinstance(value, Content):
@@ -90,7 +94,7 @@ def to_tables(examples: Sequence[Example], ids: Sequence[str]) -> Tables:
                     continue
                 if structure is not None:
                     maps[STRUCTURES][row].append((name, structure))
-            kind, value = _typed(value, kinds.get(name))
+            kind, value = _typed(value, None if role == DATASET else kinds.get(name))
             noted.add(kind)
             if kind == kinds.get(name):
                 columns[name][row] = value

@@ -1,6 +1,7 @@
 """A text cell as two strings: its text, and JSON for the rest, which points into the text rather than repeating it."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from metricsbus.text.content import Content
@@ -26,6 +27,8 @@ def pack(content: Content) -> tuple[str, str | None]:
         structure["environment"] = content.environment
     elif content.environment:
         structure["environment"] = [[len(storable(content.text[:at])) for at in span] for span in content.environment]
+    if content.is_json:
+        structure["json"] = True
     if content.images:
         structure["images"] = list(content.images)
     return text, json.dumps(structure, ensure_ascii=False, separators=(",", ":")) if structure else None
@@ -40,7 +43,18 @@ def unpack(text: str, structure: str | None) -> tuple[Content, list[str]]:
             holder = holder[part]
         holder[path[-1]] = text[start:stop]
     spans = tuple((start, stop) for start, stop in fields.get("environment", ()))
-    return Content(text, fields.get("messages"), spans), fields.get("images", [])
+    return Content(text, fields.get("messages"), spans, is_json="json" in fields), fields.get("images", [])
+
+
+def value_of(text: str, structure: str | None) -> Any:
+    """The string, chat, list or dict that a cell was made from. If redaction broke its shape, it is its text."""
+    if structure is None:
+        return text
+    content, _ = unpack(text, structure)
+    if content.is_json:
+        with suppress(ValueError):
+            return json.loads(text)
+    return text if content.messages is None else content.messages
 
 
 def _without_text(

@@ -31,6 +31,8 @@ class Content:
     environment: tuple[Span, ...] = ()
     #: JPEG thumbnails by hash.
     images: Mapping[str, bytes] = field(default_factory=dict)
+    #: Whether ``text`` is the JSON of a list or a dict, and not a string that happens to look like one.
+    is_json: bool = field(default=False, compare=False)
 
     def marked(self) -> str:
         """The text for a table. A chat names its speakers already, so only plain text needs marks."""
@@ -49,8 +51,10 @@ def content_of(value: Any, redact: Callable[[str], str], generated: bool = False
         return Content(redact(str.__str__(value)))
     images: dict[str, bytes] = {}
     data = _json_data(value, redact, images)
+    if _is_picture(data):
+        return Content(redact(_block_text(data)), images=images)
     if not is_chat(data):
-        return Content(redact(_block_text(data) if _is_picture(data) else _json(data)), images=images)
+        return Content(redact(_json(data)), images=images, is_json=True)
     turns = [_turn_text(message) for message in data]
     whole = "\n".join(turns)
     # A rule may look across fields, as at "user: ...". Then the messages would still hold what it removes.
