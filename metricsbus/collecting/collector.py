@@ -45,6 +45,8 @@ class Setup:
     reward_weights: dict[str, Any] | None = None
     #: The names under which the reward functions ask for dataset columns.
     reward_columns: tuple[str, ...] = ()
+    #: Added to the ids of training's groups, which keeps them apart from those before a resume.
+    group_offset: int = 0
 
     def add_reward_columns(self, names: Iterable[str]) -> None:
         self.reward_columns = tuple(dict.fromkeys([*self.reward_columns, *names]))
@@ -135,6 +137,9 @@ class Collector:
         if rows is not None:
             if self.evaluating and isinstance(seen, Completions):
                 rows.draws = table.draws_by_prompt(seen)
+            if self.setup.group_offset and not self.evaluating and "group" in rows.built_in:
+                groups = rows.built_in["group"]
+                rows.built_in["group"] = Listed([groups[n] + self.setup.group_offset for n in range(rows.real)])
             self.add_rows(rows, seen.examples)
         elif self.wants_rows and isinstance(seen, PolicyUpdate | HiddenUpdate):
             tokens = table.on_host(seen.tokens, kl=seen.kl) if isinstance(seen, PolicyUpdate) else None

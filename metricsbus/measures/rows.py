@@ -1,5 +1,6 @@
 """The table rows of an observation. Cells are worked out only when they are read, which may be on another thread."""
 
+import math
 import zlib
 from collections.abc import Callable
 from functools import partial, singledispatch
@@ -141,6 +142,12 @@ def _pairs(seen: Pairs) -> Rows:
             columns |= {f"{side}_{name}": Numbers(half, nan_is_missing=True) for side, half in halves}
     made = _rows_of(seen, texts, columns, margins, **sides)
     made.generated = frozenset(sides if online else ())
+    if (tokens := texts.tokens) is not None:
+        size, limit = len(seen), seen.max_length or math.inf
+        made.stored["truncated"] = Computed(lambda n: max(len(tokens.all_ids(k)) for k in (n, size + n)) >= limit)
+        made.stored["same_tokens"] = Computed(
+            lambda n: np.array_equal(tokens.counted("ids", n), tokens.counted("ids", size + n))
+        )
     return made
 
 

@@ -34,7 +34,7 @@ KNOWN = {
     **dict.fromkeys(("kl", "entropy"), "float"),
     **dict.fromkeys(("group", "length", "chosen_length", "rejected_length"), "int"),
     **dict.fromkeys(("turns", "tool_calls", "tool_errors"), "int"),
-    **dict.fromkeys(("correct", "label"), "bool"),
+    **dict.fromkeys(("correct", "label", "truncated", "same_tokens"), "bool"),
 }
 #: Maps from a cell's name to: its value as JSON; the hash of its dataset text; the structure of its generated text.
 OTHER, HASHES, STRUCTURES = "other_columns", "text_hashes", "structures"
