@@ -1,5 +1,6 @@
 """Which attempt of which record the running call belongs to. The main process decides, and the other ranks learn it."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,16 @@ class Attempts:
         self._meeting: Rendezvous | None = None
         self._is_shared = self._have_met = False
 
-    def folder(self) -> str:
-        """The ``output_dir``, or in a hyperparameter search the trial's folder in it."""
+    def output_dir(self) -> str:
+        """Where checkpoints go: the ``output_dir``, or in a hyperparameter search the trial's folder in it."""
         trainer = self._trainer()
         return trainer._get_output_dir(trial=getattr(trainer, "_trial", None))  # noqa: SLF001
+
+    def folder(self) -> str:
+        """Where the record goes: the same, unless the user gave a ``directory``."""
+        if (directory := self._settings.directory) is None:
+            return self.output_dir()
+        return os.path.normpath(Path(directory, os.path.relpath(self.output_dir(), self._trainer().args.output_dir)))
 
     @property
     def record(self) -> Record:
@@ -62,6 +69,10 @@ class Attempts:
             meeting, self._meeting = self._meeting, None
             attempt, self._have_met = meeting.wait(self._have_met), True
             self._examples.open(attempt and attempt.at(self.folder()))
+
+    def shared(self) -> Attempt | None:
+        """The main process's attempt, as far as this rank knows it by now."""
+        return self.current
 
     def close(self) -> None:
         self.current, self._meeting, self._is_shared = None, None, False

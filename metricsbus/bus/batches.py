@@ -85,9 +85,14 @@ class Batches:
     def prediction_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
         return self._microbatch(step, args, kwargs) if self._session.phase.evaluating else step(*args, **kwargs)
 
+    def dataset_of(self, loader: Any) -> Any:
+        """With the columns that the trainer has dropped."""
+        dataset = getattr(getattr(loader, "base_dataloader", loader), "dataset", None)
+        wholes = self._session.learned.whole_datasets.items()
+        return next((whole for reduced, whole in wholes if reduced is dataset), dataset)
+
     def _follower(self, loader: Any) -> Follower:
-        session, own = self._session, getattr(loader, "dataset", None)
-        whole = next((whole for reduced, whole in session.learned.whole_datasets.items() if reduced is own), None)
+        session, whole = self._session, self.dataset_of(loader)
         pad_token_id, setup = getattr(self._adapter.tokenizer, "pad_token_id", None), session.setup
         return Follower(loader, setup.ranks, setup.notices, pad_token_id, whole, _users_columns(setup))
 
@@ -123,6 +128,7 @@ class Batches:
         if isinstance(loss, Tensor):
             phase.note_loss(loss)
         if heard:
+            session.facts.note_observations(heard)
             phase.probe = session.check.probe(heard, theirs, adapter)
         session.examples.add(collector.rows.end_microbatch(collector.step), phase.split, phase.evaluation)
         return result

@@ -128,7 +128,7 @@ class Binding:
         if isinstance(given, DataLoader) or (is_stock and given is not None):  # a subclass's loop may take anything
             loader = Tracked(given, self._batches.evaluation_pass)
             args, kwargs = ((loader, *args[1:]), kwargs) if args else (args, kwargs | {name: loader})
-        with session.evaluating(prefix) as phase:
+        with session.evaluating(prefix, self._batches.dataset_of(given)) as phase:
             output = loop(*args, **kwargs)
             if not phase.has_inner_loop:
                 metrics = getattr(output, "metrics", None)
@@ -216,5 +216,7 @@ class Binding:
 
     def _save_checkpoint(self, save: Method, *args: Any, **kwargs: Any) -> Any:
         # Ours goes first, so that a checkpoint which the Trainer can resume from has it.
-        self._session.save(all_ranks_are_here=self._is_scheduled)
-        return save(*args, **kwargs)
+        folder = self._session.save(all_ranks_are_here=self._is_scheduled)
+        result = save(*args, **kwargs)
+        self._session.facts.add_checkpoint(self._trainer.state.global_step, folder)
+        return result

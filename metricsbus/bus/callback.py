@@ -1,5 +1,6 @@
 """The two ways in: a callback for any trainer, and a mixin that installs it."""
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from transformers import TrainerCallback
 from metricsbus.adapters.protocol import Adapter
 from metricsbus.bus import patching
 from metricsbus.bus.session import Session
-from metricsbus.bus.settings import Settings, diagnostics_from, names, sinks_from
+from metricsbus.bus.settings import Settings, diagnostics_from, directory_from, names, sinks_from
 from metricsbus.collecting.recorder import IDLE, Recorder
 from metricsbus.common.notices import Notices
 from metricsbus.measures.alerts import thresholds_from
@@ -42,6 +43,7 @@ class MetricsBus(TrainerCallback):
             SFT and with ``max_samples=0``.
         disk_budget_gb: Once the stored examples take this much, only their numbers are kept.
         adapter: Follows a trainer that metricsbus does not know.
+        directory: Keep the record in this folder, not in ``output_dir``. Commands then take it as RUN.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class MetricsBus(TrainerCallback):
         keep: str | None = "auto",
         disk_budget_gb: float = 20.0,
         adapter: Adapter | None = None,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         stop_on = names("stop_on", stop_on)
         settings = Settings(
@@ -82,6 +85,7 @@ class MetricsBus(TrainerCallback):
             keep=keep,
             disk_budget_gb=disk_budget_gb,
             adapter=adapter,
+            directory=directory_from(directory),
         )
         self.slot = _Slot(settings)
         patching.install(_session_of)

@@ -17,8 +17,10 @@ from metricsbus.recording.samples import CANDIDATE, Candidate, Row
 from metricsbus.recording.statistics import Table
 from metricsbus.text import keys
 
-FORMAT = 2
+FORMAT = 3
 NAME = "metricsbus_state.json"
+#: More than any run numbers between two resumes.
+_GROUPS_A_STEP = 10**9
 
 
 @dataclass
@@ -27,6 +29,16 @@ class Totals:
     tokens: float = 0.0
     #: Rows fetched, which numbers the next ones.
     position: int = 0
+    #: The completions in a group, if groups are numbered by ``position``, and what is added to their numbers.
+    group_size: int | None = None
+    group_offset: int = 0
+
+    def resumed(self, step: int, group_size: int | None) -> "Totals":
+        """Groups go on being numbered as they were, if that is known. Otherwise they get a range of their own."""
+        if group_size is not None and group_size == self.group_size:
+            return self
+        position = self.position + -self.position % (group_size or 1)
+        return Totals(self.tokens, position, group_size, step * _GROUPS_A_STEP)
 
 
 @dataclass
@@ -48,6 +60,8 @@ def save(saved: Saved, folder: Path, keep_rows: Callable[[Any], str | None], not
         "time": saved.time,
         "tokens": saved.totals.tokens,
         "position": saved.totals.position,
+        "group_size": saved.totals.group_size,
+        "group_offset": saved.totals.group_offset,
         "window": saved.table.to_json(),
         "rows": keep_rows([_row_as_json(row) for row in saved.rows]) if saved.rows else None,
         "alerts": saved.alerts.state(),
@@ -86,7 +100,7 @@ def _parsed(data: dict[str, Any], find_rows: Callable[[Any], Any], thresholds: M
     rows = [_row_from_json(*row) for row in (data["rows"] if is_old else find_rows(data["rows"]) or ())]
     return Saved(
         float(data["time"]),
-        Totals(float(data["tokens"]), int(data["position"])),
+        Totals(float(data["tokens"]), int(data["position"]), data.get("group_size"), int(data.get("group_offset", 0))),
         _with_diagnostics_apart(table) if is_old else table,
         rows,
         Alerts(thresholds, data["alerts"]),

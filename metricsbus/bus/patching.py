@@ -56,6 +56,18 @@ def install(session_of: SessionOf) -> None:
             else search(*args, **kwargs | {"compute_objective": objective})
         )
 
+    def loading_best(trainer: Any, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        if (session := session_of(trainer)) is not None:
+            session.facts.loaded_checkpoint = str(trainer.state.best_model_checkpoint)
+        return result
+
+    def loading(trainer: Any, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        if (session := session_of(trainer)) is not None:
+            session.facts.loaded_checkpoint = str(argument(load, "resume_from_checkpoint", args, kwargs))
+        return result
+
     def adding_callback(trainer: Any, add: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """``Trainer.__init__`` comes by here, which catches classes that were made or changed after the bus."""
         patch(*type(trainer).__mro__)
@@ -66,6 +78,8 @@ def install(session_of: SessionOf) -> None:
         "_inner_training_loop": partial(bound, "train"),
         "evaluate": partial(bound, "evaluate"),
         "predict": partial(bound, "predict"),
+        "_load_best_model": loading_best,
+        "_load_from_checkpoint": loading,
         "push_to_hub": uploading,
         "_push_from_checkpoint": uploading,
     }

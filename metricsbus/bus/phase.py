@@ -20,12 +20,19 @@ from metricsbus.recording.window import Stat
 STEP_LOSS = "~step_loss"
 
 
+def evaluation_split(prefix: str) -> str:
+    """The split ``train`` is training's own, whatever an evaluation's keys start with."""
+    return "train_eval" if prefix == "train" else prefix
+
+
 class Phase:
     def __init__(
-        self, collector: Collector, split: str = "train", evaluation: int | None = None, first_step: int = 0
+        self, collector: Collector, prefix: str = "train", evaluation: int | None = None, first_step: int = 0
     ) -> None:
-        self.collector, self.split, self.evaluation = collector, split, evaluation
+        """``prefix`` is an evaluation's ``metric_key_prefix``."""
+        self.collector, self.prefix, self.evaluation = collector, prefix, evaluation
         self.evaluating = evaluation is not None
+        self.split = evaluation_split(prefix) if self.evaluating else "train"
         #: In training: the step after which it began, and its number within this call of ``train``.
         self.first_step, self.number = first_step, 1
         #: What all ranks had seen by their last exchange, or by the checkpoint that the run resumed from.

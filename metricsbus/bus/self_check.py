@@ -166,7 +166,7 @@ class SelfCheck:
                 # At a loader's end, KTO leaves out what only the dropped ranks had.
                 if adapter.knows_the_keys and not first.kept:
                     self._distrust(key, "the trainer does not log it")
-            elif not math.isfinite(theirs) or f"nonfinite/{key}" in pooled:
+            elif not math.isfinite(theirs) or key in pooled.nonfinite:
                 continue  # we leave broken values out, and TRL does not
             elif not any(math.isclose(x, theirs, rel_tol=tolerance, abs_tol=tolerance / 10) for x in readings(key)):
                 self._distrust(key, f"the trainer has {theirs:.6g} where we have {pooled[key]:.6g}")

@@ -2,28 +2,33 @@
 
 import time
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from metricsbus.adapters.generic import Generic, tokenizer_of
+from metricsbus.adapters.queued import AsyncGRPO
 from metricsbus.bus import checkpoint, finishing
 from metricsbus.bus.alert_monitor import AlertMonitor
 from metricsbus.bus.attempts import Attempts
-from metricsbus.bus.examples import ExampleSender
+from metricsbus.bus.examples import ExampleSender, evaluation_label
 from metricsbus.bus.outputs import Outputs
-from metricsbus.bus.phase import Phase
+from metricsbus.bus.phase import Phase, evaluation_split
 from metricsbus.bus.pooling import Pooling
 from metricsbus.bus.result import Result, SplitValues
+from metricsbus.bus.reward_functions import TrainerReward, reward_functions
+from metricsbus.bus.run_facts import RunFacts
 from metricsbus.bus.self_check import SelfCheck
 from metricsbus.bus.settings import Settings
 from metricsbus.bus.trainer_values import TrainerValues, audited
+from metricsbus.bus.weights import WeightSample
 from metricsbus.collecting.collector import Collector
 from metricsbus.collecting.recorder import TrainerRecorder
 from metricsbus.common.notices import Notices
+from metricsbus.common.weight_change import WeightChange, merge_ranks
 from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.work import NEW_TOKENS
 from metricsbus.recording import samples
@@ -51,6 +56,7 @@ class _Call(NamedTuple):
 
     adapter: Generic
     values: TrainerValues
+    rewards: dict[str, TrainerReward]
 
 
 class Session:
@@ -64,6 +70,7 @@ class Session:
         self.examples = ExampleSender(ranks, self._renderer, notices, settings.disk_budget_gb)
         self.attempts = Attempts(self._trainer, settings, self.setup, self.examples)
         self.outputs = Outputs(self._trainer, settings, notices, self.attempts)
+        self.facts = RunFacts(self._trainer, settings)
         self._monitor = AlertMonitor(settings, self.attempts.is_main)
         #: Training's, then those of the evaluations within it.
         self.collectors = [Collector(self.setup)]
@@ -72,6 +79,8 @@ class Session:
         self.totals, self.learned = checkpoint.Totals(), Learned()
         self._call: _Call | None = None
         self._has_trained, self._evaluations = False, 0
+        #: Set while a call is training.
+        self._weights: WeightSample | None = None
 
     @property
     def trainer(self) -> Any:
@@ -89,13 +98,22 @@ class Session:
     def opened(self, adapter: Generic, values: TrainerValues) -> Iterator[None]:
         """For one call of ``train``, ``evaluate`` or ``predict``."""
         self.outputs.open()
-        self._call, self.attempts.method = _Call(adapter, values), adapter.method
+        rewards = reward_functions(self.trainer)
+        self.setup.reward_columns = tuple(dict.fromkeys(name for reward in rewards.values() for name in reward.columns))
+        self._call, self.attempts.method = _Call(adapter, values, rewards), adapter.method
         self.examples.keep = self.settings.kept(adapter.method) if self.setup.stores else None
         with ExitStack() as ending:
             ending.callback(setattr, self, "_call", None)
+            ending.callback(setattr, self, "_weights", None)
+            ending.callback(self.facts.end_training)
             ending.callback(self.outputs.close)
             ending.callback(self._store_the_rest)
-            yield
+            try:
+                yield
+            except BaseException as error:
+                if self._weights is not None:
+                    self.facts.note_error(error, self.attempts.shared())
+                raise
 
     def begin_training(self, checkpoint_folder: str | None) -> None:
         assert self._call is not None
@@ -105,20 +123,29 @@ class Session:
             self.collectors[0] = Collector(self.setup)
         self.collectors[0].clock = self._new_clock()
         self._phases[0] = Phase(self.collectors[0], first_step=self.trainer.state.global_step)
-        self.totals, self._monitor.alerts = checkpoint.Totals(), Alerts(self.settings.thresholds)
+        self.totals = checkpoint.Totals(group_size=None if checkpoint_folder else self._group_size())
+        self._monitor.alerts = Alerts(self.settings.thresholds)
         self._has_trained = True
-        self.attempts.begin_training(self._resume(Path(checkpoint_folder)) if checkpoint_folder else None)
+        resume = self._resume(Path(checkpoint_folder)) if checkpoint_folder else None
+        if resume is not None:
+            self.totals = self.totals.resumed(resume.step, self._group_size())
+        self.setup.group_offset = self.totals.group_offset
+        self.attempts.begin_training(resume)
+        self._begin_facts()
+        self.facts.begin_training(is_resumed=resume is not None)
+        self._weights = WeightSample(self.trainer, self.setup.notices)
 
-    def save(self, all_ranks_are_here: bool) -> None:
-        """If they are not, only what they have exchanged already can be saved."""
+    def save(self, all_ranks_are_here: bool) -> Path:
+        """If they are not, only what they have exchanged already can be saved. Gives the checkpoint's folder."""
         train, step = self._phases[0], self.trainer.state.global_step
         self.outputs.write_unlogged()
         if all_ranks_are_here or self.setup.ranks.count == 1:
             self._exchange(train)
         self.examples.add(train.collector.rows.end_call(step, rollout_goes_on=True), train.split, None)
         self.examples.checkpoint(step, train.collector.rows.unused())
+        folder = Path(self.attempts.output_dir(), f"checkpoint-{step}")
         if not self.trainer.args.should_save:
-            return
+            return folder
         # With save_on_each_node, processes that have no record save too.
         record, has_record = self.attempts.record, self.attempts.current is not None
         saved = checkpoint.Saved(
@@ -130,30 +157,35 @@ class Session:
             distrusted=self.check.distrusted,
             ancestry=record.ancestry() if has_record else None,
         )
-        folder = Path(self.attempts.folder(), f"checkpoint-{step}")
         checkpoint.save(saved, folder, partial(record.save_window, step=step), self.setup.notices)
+        return folder
 
     def end_training_window(self, logs: MutableMapping[str, Any], is_summary: bool) -> Result:
         """Offers the window's values to the trainer's ``logs``."""
         assert self._call is not None
         self.outputs.write_unlogged()
         phase, step = self._phases[0], self.trainer.state.global_step
-        parcels = self._exchange(phase, steps=step - phase.first_step)
+        weights = self._weights.read() if self._weights is not None and step > phase.first_step else None
+        parcels = self._exchange(phase, steps=step - phase.first_step, weights=weights)
+        if (change := merge_ranks(parcel.notes["weights"] for parcel in parcels)) is not None:
+            self.facts.add_weights(step, change)
         self.totals.tokens += phase.new_tokens()
         self._phases[0] = phase.next_window(step)
-        result = self._result(phase, parcels, None if is_summary and not phase.new_tokens() else self.totals.tokens)
+        tokens = None if is_summary and not phase.new_tokens() else self.totals.tokens
+        result = self._result(phase, parcels, tokens, change, logs)
         if self.check.counts_tokens():
             self._call.adapter.note_total_tokens(int(self.totals.tokens))
         result.offer(logs)
         return result
 
     @contextmanager
-    def evaluating(self, prefix: str) -> Iterator[Phase]:
+    def evaluating(self, prefix: str, dataset: Any) -> Iterator[Phase]:
         assert self._call is not None
         values = self._call.values
         self.outputs.write_unlogged()
         values.note(self.phase.tally)
         self.attempts.begin_evaluation()
+        self._begin_facts()
         self.phase.has_inner_loop = True
         self._evaluations += 1
         phase = Phase(Collector(self.setup, True, self._new_clock()), prefix, self._evaluations)
@@ -163,6 +195,8 @@ class Session:
         try:
             with self.collectors[-2].clock.span("evaluate"):
                 yield phase
+            if not phase.has_inner_loop and (attempt := self.attempts.current) is not None:
+                self.facts.add_evaluation(str(evaluation_label(attempt, phase.evaluation)), phase.split, dataset)
         finally:
             values.skip()  # after an error, the evaluation's values must not pass for training's
             del self._phases[-1], self.collectors[-1]
@@ -173,8 +207,8 @@ class Session:
         self._store_the_rest()
         parcels = self._exchange(phase, steps=0, open_tokens=train.collector.window.table().state(NEW_TOKENS).total)
         tokens = self.totals.tokens + train.new_tokens() + sum(parcel.notes["open_tokens"] for parcel in parcels)
-        result, loss_key = self._result(phase, parcels, tokens), f"{phase.split}_loss"
-        if (pooled := pooling.add(phase.split, phase.table)) is not None:
+        result, loss_key = self._result(phase, parcels, tokens), f"{phase.prefix}_loss"
+        if (pooled := pooling.add(phase.prefix, phase.table)) is not None:
             result.pooled = self._values_of(*pooled, evaluating=True)
         if self.settings.audit and loss_key in metrics:
             result.audit = {**result.audit, "stock/loss": metrics[loss_key]}
@@ -200,6 +234,17 @@ class Session:
             self.check.distrusted |= saved.distrusted
         return Resume(state.global_step, saved.ancestry, saved.time)
 
+    def _begin_facts(self) -> None:
+        assert self._call is not None
+        if (attempt := self.attempts.current) is not None:
+            self.facts.begin(attempt, self._call.adapter.method, self._call.rewards)
+
+    def _group_size(self) -> int | None:
+        """None if it is unknown, or if the trainer numbers its groups itself, from 0 after each resume."""
+        assert self._call is not None
+        size = getattr(self.trainer, "num_generations", None) or getattr(self.trainer.args, "num_generations", None)
+        return size if isinstance(size, int) and not isinstance(self._call.adapter, AsyncGRPO) else None
+
     def _new_clock(self) -> Clock:
         is_timed = not self.settings.diagnostics.isdisjoint(("time", "throughput"))
         return Clock(self.setup.ranks.device if is_timed else None)
@@ -211,7 +256,7 @@ class Session:
     def _exchange(self, phase: Phase, steps: int | None = None, **notes: Any) -> list[Parcel]:
         """With ``steps``, the window ends, and its time is read."""
         assert self._call is not None
-        (adapter, values), rank = self._call, self.setup.ranks.index
+        (adapter, values, _), rank = self._call, self.setup.ranks.index
         self.attempts.meet()
         tables = [phase.take_own(), values.take(phase.tally)]
         notes["claims"] = self.check.claims(
@@ -223,19 +268,29 @@ class Session:
         self.check.review(claims, probes, phase.table, adapter)
         return parcels
 
-    def _values_of(self, split: str, table: Table, evaluating: bool) -> SplitValues:
-        return finishing.values_of(split, evaluating, table, self.setup, self.check, self.learned.not_means)
+    def _values_of(self, prefix: str, table: Table, evaluating: bool) -> SplitValues:
+        values = finishing.values_of(prefix, evaluating, table, self.setup, self.check, self.learned.not_means)
+        return replace(values, split=evaluation_split(prefix)) if evaluating else values
 
-    def _result(self, phase: Phase, parcels: list[Parcel], tokens: float | None) -> Result:
-        own, step = self._values_of(phase.split, phase.table, phase.evaluating), self.trainer.state.global_step
+    def _result(
+        self,
+        phase: Phase,
+        parcels: list[Parcel],
+        tokens: float | None,
+        change: WeightChange | None = None,
+        trainer_log: Mapping[str, Any] | None = None,
+    ) -> Result:
+        own, step = self._values_of(phase.prefix, phase.table, phase.evaluating), self.trainer.state.global_step
         timings = {parcel.notes["claims"].rank: parcel.notes["timing"] for parcel in parcels}
         finishing.add_time(own.logs, timings, self.setup.diagnostics)
         if tokens is not None and self.check.counts_tokens() and (tokens or NEW_TOKENS in phase.table.reductions):
             own.logs.put("num_tokens", float(tokens), tokens)
         rows = samples.final(phase.rows, self.settings.max_samples)
-        alerts = self._monitor.check(self.trainer, own, self.check.trusted(phase.table), rows)
+        table = self.check.trusted(phase.table)
+        alerts = self._monitor.check(self.trainer, own, table, rows, weights=change, trainer_log=trainer_log)
         if (weights := self.setup.reward_weights) is not None and self.attempts.current is not None:
             plain = {name: float(weight) for name, weight in weights.items()}
             self.attempts.record.note_config(correct=self._monitor.rule_for_right(weights), reward_weights=plain)
+            self.facts.note_reward_weights(plain)
         rows = self._renderer.finished(rows) if self.attempts.is_main else []
         return Result(own, step, phase.evaluation, audit=audited(phase.table), rows=rows, alerts=alerts)

@@ -1,5 +1,6 @@
 """A bus's arguments, checked."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,8 @@ class Settings:
     keep: str | None
     disk_budget_gb: float
     adapter: Adapter | None
+    #: An absolute path.
+    directory: str | None
 
     def __post_init__(self) -> None:
         check_table_arguments(self.max_samples, self.slice_by)
@@ -103,6 +106,16 @@ def names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     )
     _require(argument, given, all(isinstance(name, str) for name in listed), "a name or a list of names")
     return listed
+
+
+def directory_from(given: str | os.PathLike[str] | None) -> str | None:
+    """Absolute, since a script may change its working directory."""
+    if given is None:
+        return None
+    _require("directory", given, isinstance(given, str | os.PathLike) and bool(os.fspath(given)), "a folder's path")
+    if "://" in os.fspath(given):
+        raise ArgumentError("directory is a folder on a mounted disk, not a URL.")
+    return os.path.abspath(os.path.expanduser(given))
 
 
 def sinks_from(given: Any) -> tuple[Sink, ...]:

@@ -72,7 +72,7 @@ def add_reweighted(logs: Logs, table: Table, not_means: set[str]) -> set[str]:
             logs.drop(key)  # a diagnostic of that name
             logs.put(key, state.value(table.reductions[name]), state.weight, exact=False)
             if state.nonfinite:
-                logs.put(f"nonfinite/{key}", state.nonfinite, state.nonfinite + state.weight)
+                logs.put_nonfinite(key, state.nonfinite, state.nonfinite + state.weight)
     return replacing
 
 

@@ -15,6 +15,7 @@ def add_parser(commands: Any) -> None:
         argument_default=argparse.SUPPRESS,  # so that the defaults are the bus's own
     )
     several = {"nargs": "+", "action": "extend"}
+    run.add_argument("--directory", metavar="FOLDER", help="keep the record there, not in output_dir")
     run.add_argument("--keep", choices=["text", "numbers", "none"], help="what to store of every example")
     run.add_argument("--disk-budget-gb", type=float, metavar="GB", help="the most disk that the store's text may take")
     run.add_argument("--slice-by", metavar="COLUMN", help="a dataset column to break the metrics down by")
@@ -41,6 +42,10 @@ def _run(given: argparse.Namespace) -> int:
         raise ValueError("give a command after --, as in: metricsbus run -- python train.py")
     for name in options.keys() & _LISTS:
         options[name] = [item for items in options[name] for item in items.split(",") if item]
+    if "directory" in options:  # now, since the command may change its working directory
+        from metricsbus.bus.settings import directory_from
+
+        options["directory"] = directory_from(options["directory"])
     if options.get("keep") == "none":
         options["keep"] = None
     if options.get("diagnostics") == ["none"]:

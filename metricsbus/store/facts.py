@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from metricsbus.common.weight_change import WeightChange
 from metricsbus.store.folder import JOURNALS, Versioned
 
 #: What one example is: a completion in a group, a preference pair, a labelled completion (KTO), or a text to imitate.
@@ -38,6 +39,8 @@ class CorrectRule(msgspec.Struct, frozen=True, omit_defaults=True):
 class DatasetFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     fingerprint: str | None = None
     rows: int | None = None
+    #: The pairs that the trainer dropped because their prompt alone fills ``max_length``. They are not in ``rows``.
+    dropped: int | None = None
 
 
 class Evaluation(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,6 +75,8 @@ class Facts(Versioned):
     method: str | None = None
     rewards: dict[str, RewardFunction] = msgspec.field(default_factory=dict)
     correct: CorrectRule | None = None
+    #: False for pairs that are scored without a reference model, as in SimPO.
+    has_reference: bool | None = None
     training_set: DatasetFacts | None = None
     #: That of the trainable weights, such as ``float16``.
     dtype: str | None = None
@@ -79,6 +84,8 @@ class Facts(Versioned):
     evaluations: dict[str, Evaluation] = msgspec.field(default_factory=dict)
     #: The folder of each checkpoint, by step: relative to the record's folder, or else absolute.
     checkpoints: dict[int, str] = msgspec.field(default_factory=dict)
+    #: The sample of the trainable weights at each training log, by step.
+    weights: dict[int, WeightChange] = msgspec.field(default_factory=dict)
     ending: Ending | None = None
 
 

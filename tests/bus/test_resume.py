@@ -72,7 +72,7 @@ def test_a_window_cut_short_by_the_end_of_a_run_is_whole_once_it_goes_on(tmp_pat
         (lambda text: text[:40], "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"states": [[', '"states": [[1, '), "is damaged"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "has format 3"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "has format 4"),
     ],
 )
 def test_unreadable_state_is_named_and_training_resumes(damage, says, tmp_path):
