@@ -1,11 +1,11 @@
 """How far training has moved the weights, as seen on a small fixed sample of them."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-import msgspec
 
-
-class WeightChange(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class WeightChange:
     """The sample at one log. Adam moves a weight by up to about the learning rate in each step.
 
     This is no logged key: the sample depends on how the weights are sharded, and starts anew at a resume.
