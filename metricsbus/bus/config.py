@@ -8,8 +8,10 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from metricsbus.adapters.generic import tokenizer_of
 from metricsbus.bus.settings import Settings
-from metricsbus.text.redaction import REDACTED, Redactor, names_a_credential
+from metricsbus.text.credentials import names_a_credential
+from metricsbus.text.redaction import REDACTED, Redactor
 
 _LIBRARIES = ("metricsbus", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "deepspeed", "vllm")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
@@ -25,9 +27,21 @@ def config_of(trainer: Any, settings: Settings, method: str | None) -> dict[str,
         "model": _scrubbed(getattr(getattr(trainer.model, "config", None), "name_or_path", None), redact),
         "ranks": trainer.accelerator.num_processes,
         "args": _scrubbed(trainer.args.to_dict(), redact),
+        "end_tokens": _end_tokens(trainer),
         "slice_by": settings.slice_by,
         "keep": settings.kept(method),
         "versions": _versions(),
+    }
+
+
+def _end_tokens(trainer: Any) -> dict[str, Any]:
+    """The ids at which the tokenizer and the model's generation config each take a completion to end."""
+    of_model = getattr(getattr(trainer.model, "generation_config", None), "eos_token_id", None)
+    of_tokenizer = getattr(tokenizer_of(trainer), "eos_token_id", None)
+    listed = of_model if isinstance(of_model, list | tuple) else [of_model]
+    return {
+        "tokenizer": of_tokenizer if isinstance(of_tokenizer, int) else None,
+        "model": [token for token in listed if isinstance(token, int)],
     }
 
 

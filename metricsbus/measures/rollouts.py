@@ -11,7 +11,7 @@ from metricsbus.observations.correct import deciding_function
 from metricsbus.observations.online import Completions, GroupRewards
 from metricsbus.recording.statistics import State
 from metricsbus.tensors.devices import send, wide
-from metricsbus.text import keys
+from metricsbus.text.labels import Labeler
 
 #: Each function's part in the learning signal.
 SIGNAL = "~signal/{}"
@@ -173,12 +173,12 @@ def length_by_outcome(seen: GroupRewards) -> Values:
 def _calls_by_tool(seen: Completions) -> dict[str, Tensor]:
     """For each tool, ``[2, completions]``: its calls, and those that failed."""
     counts = {name: np.zeros((2, len(seen))) for name in seen.tools or ()}
-    for place, calls in enumerate(seen.calls):
+    for row, calls in enumerate(seen.calls):
         for call in calls:
             # A name that the model made up is its text, and there is no end to them.
             name = call.name if seen.tools is None or call.name in seen.tools else "unknown"
-            counts.setdefault(name, np.zeros((2, len(seen))))[:, place] += (1, call.failed)
-    return {keys.label(name): torch.from_numpy(own) for name, own in counts.items()}
+            counts.setdefault(name, np.zeros((2, len(seen))))[:, row] += (1, call.failed)
+    return {Labeler()(name): torch.from_numpy(calls) for name, calls in counts.items()}
 
 
 @metric("tools/{}/calls", Completions, "sum", groups=("tools",), chart="Tools")

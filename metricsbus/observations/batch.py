@@ -8,16 +8,16 @@ from torch import Tensor
 
 from metricsbus.observations.columns import Columns
 from metricsbus.tensors.layout import SequenceLayout
-from metricsbus.text import keys
+from metricsbus.text.labels import Labeler
 
-#: An example's id is its place in the data. Higher bits tell apart ranks that have no common order, the sequences
+#: An example's id is its position in the data. Higher bits tell apart ranks that have no common order, the sequences
 #: of one packed row, and several table rows of one example.
 RANK_BIT, SEQUENCE_BIT, REPEAT_BIT = 32, 44, 56
 
 
 @dataclass(eq=False)
 class Batch:
-    #: A number for each example that is its own within the run, whatever the batch size and the ranks.
+    #: A number for each example that is unique within the run, whatever the batch size and the ranks.
     ids: Sequence[int]
     #: The number of real examples. The rest are filler: repeats that only fill the loader's last batch.
     real: int
@@ -44,17 +44,17 @@ class Batch:
     def repeated(self, times: int) -> "Batch":
         """Each example ``times`` in a row, as when a prompt gets a group of completions."""
         if times != 1 and times not in self._repeats:
-            ids = [ident * times + copy for ident in self.ids for copy in range(times)]
+            ids = [example * times + copy for example in self.ids for copy in range(times)]
             rows = [row for row in self.rows for _ in range(times)]
             self._repeats[times] = Batch(ids, self.real * times, self.columns, rows)
         return self._repeats.get(times, self)
 
-    def subset(self, places: Sequence[int]) -> "Batch":
+    def subset(self, indices: Sequence[int]) -> "Batch":
         """Some of the examples, as when a rollout is cut into microbatches. Any filler must stay last."""
-        real = sum(place < self.real for place in places)
-        if any(place >= self.real for place in places[:real]):
+        real = sum(index < self.real for index in indices)
+        if any(index >= self.real for index in indices[:real]):
             raise ValueError("filler examples must stay behind the real ones.")
-        return Batch([self.ids[place] for place in places], real, self.columns, [self.rows[place] for place in places])
+        return Batch([self.ids[index] for index in indices], real, self.columns, [self.rows[index] for index in indices])
 
     def laid_out(self, layout: SequenceLayout | None) -> "Batch":
         """The same examples, as the sequences of ``layout``: one for each, or two."""
@@ -77,9 +77,9 @@ class Batch:
         }
         return [next(listed[row]) if row in listed else values[row] for row in self.rows]
 
-    def labels(self, column: str) -> list[str]:
+    def labels(self, column: str, label: Labeler | None = None) -> list[str]:
         if column not in self._labels:
-            self._labels[column] = [keys.label(value) for value in self.column(column)]
+            self._labels[column] = list(map(label or Labeler(), self.column(column)))
         return self._labels[column]
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from metricsbus.observations.batch import Batch
 from metricsbus.tensors.devices import send_layout
-from metricsbus.text import keys
+from metricsbus.text.labels import Labeler
 
 
 class Slices(NamedTuple):
     column: str
     labels: Sequence[str]
-    #: For each value, its place in ``labels``.
+    #: For each value, its index in ``labels``.
     which: Tensor
 
 
@@ -42,13 +42,13 @@ def check_shape(key: str, values: Tensor, batch: Batch) -> bool:
 
 
 def examples_of(values: Tensor, batch: Batch) -> Tensor:
-    """For each value, its example's place in the batch; padding in a pack gets ``batch.size``."""
+    """For each value, its example's index in the batch; padding in a pack gets ``batch.size``."""
     packed = _packed(values, batch)
-    places = torch.arange(len(batch.layout or ()) if packed else len(values), device=values.device) % max(batch.size, 1)
+    indices = torch.arange(len(batch.layout or ()) if packed else len(values), device=values.device) % max(batch.size, 1)
     if packed:
         assert batch.layout is not None
-        places = send_layout(batch.layout, values.device).spread(places, batch.size)[:, -values.shape[1] :]
-    return places.reshape(*places.shape, *[1] * (values.ndim - places.ndim)).expand(values.shape)
+        indices = send_layout(batch.layout, values.device).spread(indices, batch.size)[:, -values.shape[1] :]
+    return indices.reshape(*indices.shape, *[1] * (values.ndim - indices.ndim)).expand(values.shape)
 
 
 def without_filler(values: Tensor, weights: Tensor | None, batch: Batch) -> Tensor | None:
@@ -59,15 +59,15 @@ def without_filler(values: Tensor, weights: Tensor | None, batch: Batch) -> Tens
     return keep if weights is None else weights.masked_fill(~keep, 0)
 
 
-def slices(key: str, values: Tensor, batch: Batch | None, by: Any) -> Slices | None:
+def slices(key: str, values: Tensor, batch: Batch | None, by: Any, label: Labeler | None = None) -> Slices | None:
     """``by`` is a column's name, or ``{name: labels}``."""
     if isinstance(by, str):
         if batch is None:
             raise ValueError(f"{key!r}: there is no batch to find {by!r} in; pass {{{by!r}: labels}}.")
-        column, labels = by, batch.labels(by)
+        column, labels = by, batch.labels(by, label)
     elif isinstance(by, Mapping) and len(by) == 1:
         [(column, given)] = by.items()
-        labels = [keys.label(item) for item in (given.tolist() if hasattr(given, "tolist") else given)]
+        labels = list(map(label or Labeler(), given.tolist() if hasattr(given, "tolist") else given))
         batch = batch or Batch.of(len(values))
         if len(labels) != batch.size:
             raise ValueError(f"{key!r}: slice_by has {len(labels)} labels for {batch.size} examples.")
@@ -75,7 +75,7 @@ def slices(key: str, values: Tensor, batch: Batch | None, by: Any) -> Slices | N
         raise TypeError(f"{key!r}: slice_by is a column's name, or {{name: labels}}; got {by!r}.")
     if not batch.real:
         return None
-    # Filler has no weight, so any label will do for it; its own could use up a slice.
+    # Filler has no weight, so any label will do for it; its true label could use up a slice.
     return Slices(column, labels[: batch.real], examples_of(values, batch).flatten().clamp(max=batch.real - 1))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-FORMAT = 2
+FORMAT = 3
 FOLDER = "metricsbus"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"

@@ -24,7 +24,7 @@ HEAD_FIELDS = ("format", "log_id", "step", "split", "time")
 _NONFINITE = "nonfinite_cells"
 _LOG_ID = "[0-9a-f]+-[0-9]+"
 #: How we start a line. Matching this is far faster than parsing a line of samples.
-_START = re.compile(rf'\{{"format":2,"log_id":"({_LOG_ID})"'.encode())
+_START = re.compile(rf'\{{"format":[23],"log_id":"({_LOG_ID})"'.encode())
 
 
 class _Identified(Versioned):

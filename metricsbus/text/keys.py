@@ -4,11 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import count
-from typing import Any
-
-from metricsbus.text.redaction import Redactor
 
 MAX_KEY_LENGTH = 200
 MAX_LABEL_LENGTH = 64
@@ -50,14 +46,8 @@ def clean(name: str) -> str:
     return "/".join(part or "_" for part in parts)
 
 
-def label(value: Any) -> str:
+def spelled(text: str) -> str:
     """A dataset value as the end of a key. A checksum keeps values apart that cleaning would merge."""
-    return _label("missing" if value is None or (isinstance(value, float) and value != value) else str(value))
-
-
-@lru_cache(4096)
-def _label(text: str) -> str:
-    text = Redactor()(text)
     if 0 < len(text) <= MAX_LABEL_LENGTH and not _FORBIDDEN.search(text):
         return text
     return f"{clean(text[:MAX_LABEL_LENGTH])}-{zlib.crc32(text.encode(errors='surrogatepass')):08x}"

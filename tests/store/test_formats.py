@@ -3,12 +3,14 @@
 Each sample is what `train` below left, without the Trainer's own files. Release 0.1.0 made those of format 1.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from metricsbus import load_run
+from tests.formats import make
 from tests.support import stock, tiny
 from tests.support.runs import assert_has, lines, no_notices, notices, windows
 
@@ -82,3 +84,13 @@ def test_a_sample_opens_with_every_number_and_row(version, method):
     loaded = load_run(sample, columns=["step", "key", "value"])
     assert list(map(tuple, loaded.values)) == logged and any("/by_source/" in key for _, key, _ in logged)
     assert list(load_run(sample, "samples").prompt) == [row["prompt"] for row in lines(sample, "samples")] != []
+
+
+@pytest.mark.parametrize(
+    "sample", sorted(FORMATS.glob("*/*/tables.json")), ids=lambda path: "/".join(path.parts[-3:-1])
+)
+def test_a_sample_gives_every_table_as_the_release_that_wrote_it_did(sample):
+    found = make.tables(sample.parent)
+    for name, then in json.loads(sample.read_text()).items():
+        columns = [found[name]["columns"].index(column) for column in then["columns"]]
+        assert [[row[column] for column in columns] for row in found[name]["data"]] == then["data"], name

@@ -124,8 +124,8 @@ def test_a_damaged_line_is_skipped_with_a_warning_that_names_it(record, damage):
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json"])
 def test_a_newer_format_asks_for_an_upgrade(record, name):
-    (record.folder / name).write_text('{"format": 3}\n')
-    with pytest.raises(ValueError, match=f"{name} has format 3, newer than 2: upgrade"):
+    (record.folder / name).write_text('{"format": 4}\n')
+    with pytest.raises(ValueError, match=f"{name} has format 4, newer than 3: upgrade"):
         load_run(record.folder)
 
 
