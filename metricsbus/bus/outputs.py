@@ -101,6 +101,9 @@ def _entry(step: int, split: str, metrics: Mapping[str, Any], result: Result | N
         for key in logged:
             counts[part.prefix + key] = ours.counts[key]
             exactness[part.prefix + key] = "re-weighted" if key in ours.reweighted else "exact"
+        if part is result.own and part.prefix not in ("", f"{part.split}_"):  # its keys do not spell its split
+            prefixed = [key for key in (*metrics, *histograms) if key.startswith(part.prefix)]
+            named |= {key: Key(part.split, key.removeprefix(part.prefix)) for key in prefixed}
         if part is result.pooled:
             shown = [
                 key

@@ -54,7 +54,9 @@ class Batch:
         real = sum(index < self.real for index in indices)
         if any(index >= self.real for index in indices[:real]):
             raise ValueError("filler examples must stay behind the real ones.")
-        return Batch([self.ids[index] for index in indices], real, self.columns, [self.rows[index] for index in indices])
+        return Batch(
+            [self.ids[index] for index in indices], real, self.columns, [self.rows[index] for index in indices]
+        )
 
     def laid_out(self, layout: SequenceLayout | None) -> "Batch":
         """The same examples, as the sequences of ``layout``: one for each, or two."""

@@ -44,7 +44,9 @@ def check_shape(key: str, values: Tensor, batch: Batch) -> bool:
 def examples_of(values: Tensor, batch: Batch) -> Tensor:
     """For each value, its example's index in the batch; padding in a pack gets ``batch.size``."""
     packed = _packed(values, batch)
-    indices = torch.arange(len(batch.layout or ()) if packed else len(values), device=values.device) % max(batch.size, 1)
+    indices = torch.arange(len(batch.layout or ()) if packed else len(values), device=values.device) % max(
+        batch.size, 1
+    )
     if packed:
         assert batch.layout is not None
         indices = send_layout(batch.layout, values.device).spread(indices, batch.size)[:, -values.shape[1] :]
