@@ -61,16 +61,16 @@ def group_advantages(
     return mine.to(device)
 
 
-def _observed(own: Rewarded, values: Tensor, group_size: int, start: int, advantages: Tensor) -> GroupRewards:
+def _observed(local: Rewarded, values: Tensor, group_size: int, start: int, advantages: Tensor) -> GroupRewards:
     """``values`` are the rewards of all ranks."""
     return GroupRewards(
-        rewards=dict(zip(own.names, values.unbind(1), strict=True)),
-        weights=own.weights,
+        rewards=dict(zip(local.names, values.unbind(1), strict=True)),
+        weights=local.weights,
         advantages=advantages,
         group_size=group_size,
         start=start,
-        token_counts=None if own.lengths is None else torch.tensor(own.lengths),
-        masked=None if own.masked is None else torch.tensor(own.masked),
+        token_counts=None if local.lengths is None else torch.tensor(local.lengths),
+        masked=None if local.masked is None else torch.tensor(local.masked),
     )
 
 

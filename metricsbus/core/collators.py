@@ -50,12 +50,12 @@ def collate_rollouts(
 ) -> dict[str, Tensor]:
     """Rollouts as a batch, with ``sampler_logprobs`` if all have them. ``mask_truncated`` leaves those uncounted."""
     fields = _joined([(rollout.prompt_ids, rollout.completion_ids) for rollout in rollouts])
-    for place, rollout in enumerate(rollouts):
+    for index, rollout in enumerate(rollouts):
         if mask_truncated and rollout.finish_reason == "length":
-            fields["completion_mask"][place] = [0] * len(fields["input_ids"][place])
+            fields["completion_mask"][index] = [0] * len(fields["input_ids"][index])
         if rollout.logprobs is not None and len(rollout.logprobs) != len(rollout.completion_ids):
             raise ValueError(
-                f"rollout {place} has {len(rollout.logprobs)} log-probs for {len(rollout.completion_ids)} tokens."
+                f"rollout {index} has {len(rollout.logprobs)} log-probs for {len(rollout.completion_ids)} tokens."
             )
     if all(rollout.logprobs is not None for rollout in rollouts):
         fields["sampler_logprobs"] = [[0.0] * len(r.prompt_ids) + list(r.logprobs or ()) for r in rollouts]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from metricsbus.core import models
+from metricsbus.core import models, sharding
 from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested
 from metricsbus.tensors.devices import wide
 
 
 class LocalSampler:
-    """Samples from ``model`` as it is at the time, with dropout off."""
+    """Samples from ``model`` as it is at the time, with dropout off. All ranks must call it on a sharded model."""
 
     def __init__(self, model: Any, sampling: Sampling) -> None:
         self._model, self._sampling = model, sampling
@@ -24,15 +24,31 @@ class LocalSampler:
     def generate(self, prompts: Sequence[Sequence[int]], *, n: int = 1, seed: int | None = None) -> list[Rollout]:
         """``n`` completions of each prompt in turn. Completion ``i`` depends on ``seed + i``, and not on the others."""
         rows, seed = requested(prompts, n, seed)
-        if not rows:
-            return []
+        if rows:
+            return self._sample(rows, n, seed)
+        if sharding.is_sharded(self._model):
+            self._sample([[0]], 1, seed)  # the other ranks need this one's shards
+        return []
+
+    def _sample(self, rows: list[list[int]], n: int, seed: int) -> list[Rollout]:
         model, sampling = getattr(self._model, "module", self._model), self._sampling
-        own = model.generation_config.eos_token_id
-        ends = sorted({*sampling.end_token_ids, *([own] if isinstance(own, int) else own or ())})
-        ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left").to(model.device)
+        device, models_ends = sharding.compute_device(model), model.generation_config.eos_token_id
+        ends = sorted(
+            {*sampling.end_token_ids, *([models_ends] if isinstance(models_ends, int) else models_ends or ())}
+        )
+        if (
+            sharding.is_fsdp_module(model)
+            and model is not models.language_model(model)
+            and "generate" not in vars(model)
+        ):
+            from torch.distributed.fsdp import register_fsdp_forward_method
+
+            # PEFT's generate calls the model inside it, and so would skip the hooks of the FSDP root.
+            register_fsdp_forward_method(model, "generate")
+        ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left").to(device)
         # A prompt's own first token pads it, so that the repetition penalty sees nothing new.
         padded = torch.where(ids < 0, ids.new_tensor([row[:1] for row in rows]), ids)
-        draw = _Draw(sampling, range(seed, seed + len(rows)), model.device)
+        draw = _Draw(sampling, range(seed, seed + len(rows)), device)
         with models.evaluating(model):
             output = model.generate(
                 input_ids=padded,
@@ -47,15 +63,16 @@ class LocalSampler:
                 num_return_sequences=1,
                 use_cache=True,
                 return_dict_in_generate=False,
+                synced_gpus=sharding.is_sharded(model),  # a rank that has finished runs on until all have
             )
         drawn, logprobs = output[:, ids.shape[1] :].tolist(), torch.cat(draw.logprobs, 1).tolist()
         rollouts = []
-        for place, tokens in enumerate(drawn):
+        for index, tokens in enumerate(drawn):
             size = next((column + 1 for column, token in enumerate(tokens) if token in ends), len(tokens))
-            if not np.isfinite(logprobs[place][:size]).all():
-                raise FloatingPointError(f"the model's logits are not finite for prompt {place // n}.")
+            if not np.isfinite(logprobs[index][:size]).all():
+                raise FloatingPointError(f"the model's logits are not finite for prompt {index // n}.")
             reason: Any = "stop" if tokens[size - 1] in ends else "length"
-            rollouts.append(Rollout(rows[place], tokens[:size], logprobs[place][:size], reason, place // n))
+            rollouts.append(Rollout(rows[index], tokens[:size], logprobs[index][:size], reason, index // n))
         return rollouts
 
 

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from metricsbus.common.swapping import swapped
+from metricsbus.core import sharding
+
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
 _known: WeakKeyDictionary[nn.Module, dict[Any, Any]] = WeakKeyDictionary()
 
@@ -29,13 +32,14 @@ def output_head(model: nn.Module) -> nn.Module | None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no graph. Afterwards each module has the mode it had."""
+    """No dropout and no graph. Afterwards each module has the mode it had, and a sharded one holds only its shards."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
         with torch.no_grad():
             yield
+        sharding.reshard(model)
     finally:
         for module in training:
             module.training = True
@@ -44,14 +48,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """The model's own call still runs, so DDP, FSDP and autocast see an ordinary forward pass."""
-    own = vars(head).get("forward")
-    vars(head)["forward"] = forward
-    try:
+    with swapped(vars(head), forward=forward):
         yield
-    finally:
-        del vars(head)["forward"]
-        if own is not None:
-            vars(head)["forward"] = own
 
 
 def returns_head_output(model: nn.Module, head: nn.Module, device: torch.device) -> bool:
@@ -62,7 +60,9 @@ def returns_head_output(model: nn.Module, head: nn.Module, device: torch.device)
         try:
             with evaluating(model), replaced(head, lambda states: marked.clone()):
                 logits = _local(model)(input_ids=torch.ones(1, 1, dtype=torch.long, device=device)).logits
-            known["plain head"] = logits.shape == marked.shape and torch.equal(logits.to(marked), marked)
+            # FSDP2's mixed precision casts every output down, which is not the model's doing.
+            dtypes = (torch.float32, torch.bfloat16, torch.float16) if sharding.is_sharded(model) else (torch.float32,)
+            known["plain head"] = any(torch.equal(logits.to(marked), marked.to(dtype).to(marked)) for dtype in dtypes)
         except (RuntimeError, IndexError):  # it treats the last axis as the vocabulary
             known["plain head"] = False
     return known["plain head"]

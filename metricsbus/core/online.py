@@ -9,7 +9,8 @@ from torch import Tensor
 
 from metricsbus.core.advantages import group_advantages
 from metricsbus.core.losses import Count, one_of, share
-from metricsbus.core.reporting import report, without_rows
+from metricsbus.core.objectives import PairObjective, call_pair_objective
+from metricsbus.core.reporting import about_sequences, report, without_rows
 from metricsbus.core.rewards import Rewards
 from metricsbus.core.rollouts import Rollout
 from metricsbus.measures.dpo_loss import pair_losses
@@ -39,7 +40,7 @@ def rank_pairs(
     scores = rewarded.total - missing_eos_penalty * cut_short
     winners = torch.arange(0, len(rollouts), 2) + (scores[1::2] > scores[::2])
     order = torch.cat([winners, winners ^ 1])
-    return RankedPairs([row["prompt"] for row in rows], [rollouts[place] for place in order.tolist()], scores[order])
+    return RankedPairs([row["prompt"] for row in rows], [rollouts[index] for index in order.tolist()], scores[order])
 
 
 def online_dpo_loss(
@@ -49,20 +50,26 @@ def online_dpo_loss(
     *,
     beta: float,
     loss_type: str,
+    objective: PairObjective | None = None,
     pair_mask: Tensor | None = None,
     num_pairs: Count = None,
 ) -> Tensor:
     """As ``dpo_loss``, but ``ipo`` is not divided by length, and a pair that lacks a score has a loss of 0."""
     layout, scores = policy.layout, pairs.scores.to(policy.logprobs.device)
-    logratios = layout.sum(policy.logprobs - reference.logprobs.detach(), policy.mask)
-    losses = pair_losses({one_of("loss_type", loss_type, LOSSES): 1.0}, logratios, torch.ones_like(logratios), beta)
+    logps, ref_logps = (layout.sum(values, policy.mask) for values in (policy.logprobs, reference.logprobs.detach()))
+    if objective is None:
+        logratios = layout.sum(policy.logprobs - reference.logprobs.detach(), policy.mask)
+        losses = pair_losses({one_of("loss_type", loss_type, LOSSES): 1.0}, logratios, torch.ones_like(logratios), beta)
+    else:
+        with about_sequences(len(pairs.prompts), layout):
+            losses = call_pair_objective(objective, logps, ref_logps, layout.sum(policy.mask))
     losses = losses.masked_fill(scores.view(2, -1).isnan().any(0), 0)
     report(
         lambda: OnlinePairs(
             prompts=pairs.prompts,
             tokens=replace(policy, ref_logprobs=reference.logprobs),
-            logps=layout.sum(policy.logprobs, policy.mask),
-            ref_logps=layout.sum(reference.logprobs, policy.mask),
+            logps=logps,
+            ref_logps=ref_logps,
             beta=beta,
             losses=losses,
             scores=scores,

@@ -8,6 +8,7 @@ from metricsbus.collecting.recorder import current_collector
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch
 from metricsbus.recording.values import recomputing
+from metricsbus.tensors.layout import SequenceLayout
 
 
 def _collector() -> Collector | None:
@@ -29,6 +30,14 @@ def examples(size: int) -> Batch | None:
 def about(batch: Batch | None) -> AbstractContextManager[None]:
     """What is recorded meanwhile describes these examples."""
     return nullcontext() if (collector := _collector()) is None or batch is None else collector.about(batch)
+
+
+@contextmanager
+def about_sequences(size: int, layout: SequenceLayout) -> Iterator[None]:
+    """What is recorded meanwhile describes the batch in hand as ``size`` examples, in this layout."""
+    batch = examples(size)
+    with about(batch and batch.laid_out(layout)):
+        yield
 
 
 def without_rows() -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Reward functions and reward models, called as TRL calls them."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import math
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from metricsbus.collecting.recorder import current, current_collector
+from metricsbus.common.reward_columns import named_columns
 from metricsbus.core import models
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import about, examples, report, timed
@@ -22,7 +24,7 @@ from metricsbus.observations.timing import FUNCTION
 from metricsbus.recording.rows import RESERVED
 from metricsbus.text import keys
 
-_OWN_ARGUMENTS = ("prompt", "prompts", "completion", "completions", "completion_ids")
+_SUPPLIED_ARGUMENTS = ("prompt", "prompts", "completion", "completions", "completion_ids")
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,24 @@ class Rewards:
                 raise ValueError(f"the reward model {name!r} needs its tokenizer in processing_classes.")
         self._weights = torch.ones(count) if weights is None else torch.tensor(weights, dtype=torch.float32)
         self._tokenizer, self._readers, self._accelerator = tokenizer, processing_classes, accelerator
+        self._columns = [name for function in self._functions for name in named_columns(function)]
+
+    @property
+    def named(self) -> dict[str, tuple[Any, float]]:
+        """Each function and its weight, by the name that its values are logged under."""
+        return dict(zip(self._names, zip(self._functions, self._weights.tolist(), strict=True), strict=True))
 
     def __call__(self, rollouts: Sequence[Rollout], rows: Sequence[Mapping[str, Any]], **extra: Any) -> Rewarded:
         """Score the rollouts. ``rows[rollout.group]`` is each one's dataset row; ``extra`` goes to every function."""
+        if (collector := current_collector()) is not None:
+            collector.setup.add_reward_columns(self._columns)
         with timed("reward"), together(self._accelerator), about(examples(len(rollouts))):
             rows = [rows[rollout.group] for rollout in rollouts]
             prompts, ids = [row["prompt"] for row in rows], [list(rollout.completion_ids) for rollout in rollouts]
             texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
             report(functools.partial(_observed, rollouts, prompts, texts))
 
-            columns = dict.fromkeys(name for row in rows for name in row if name not in _OWN_ARGUMENTS)
+            columns = dict.fromkeys(name for row in rows for name in row if name not in _SUPPLIED_ARGUMENTS)
             shared: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns}
             shared |= {"log_metric": _log_metric, "log_extra": _log_extra} | extra
             results = []
@@ -100,7 +110,7 @@ class Rewards:
 
 def _observed(rollouts: Sequence[Rollout], prompts: Sequence[Any], texts: Sequence[str]) -> Completions:
     return Completions(
-        prompts=prompts,
+        prompts=copy.deepcopy(prompts),  # a reward function may edit a chat
         completions=_as_replies(prompts, texts),
         completion_ids=[rollout.completion_ids for rollout in rollouts],
         prompt_ids=[rollout.prompt_ids for rollout in rollouts],
@@ -149,9 +159,9 @@ def _numbers(name: str, result: Any, count: int) -> list[float]:
     if not isinstance(items, list | tuple) or len(items) != count:
         got = f"{len(items)} values" if isinstance(items, list | tuple) else f"{result!r:.80}"
         raise ValueError(f"the reward {name!r} must return a number or None for each of {count} completions: {got}.")
-    for place, item in enumerate(items):
+    for index, item in enumerate(items):
         if item is not None and (not hasattr(item, "__float__") or math.isinf(item)):
-            raise ValueError(f"the reward {name!r} gave {item!r:.80} for completion {place}: not a finite number.")
+            raise ValueError(f"the reward {name!r} gave {item!r:.80} for completion {index}: not a finite number.")
     return [math.nan if item is None else float(item) for item in items]
 
 
@@ -169,8 +179,8 @@ def _awaited(names: Sequence[str], results: list[Any]) -> list[Any]:
             return await result
 
     futures = {
-        place: asyncio.run_coroutine_threadsafe(wait(names[place], result), _loop())
-        for place, result in enumerate(results)
+        index: asyncio.run_coroutine_threadsafe(wait(names[index], result), _loop())
+        for index, result in enumerate(results)
         if inspect.isawaitable(result)
     }
-    return [futures[place].result() if place in futures else result for place, result in enumerate(results)]
+    return [futures[index].result() if index in futures else result for index, result in enumerate(results)]

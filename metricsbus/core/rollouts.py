@@ -18,7 +18,7 @@ class Rollout:
     #: Of each completion token, in the distribution that it was drawn from. None if the sampler cannot tell.
     logprobs: list[float] | None
     finish_reason: Literal["stop", "length"]
-    #: The place of its prompt among those that were sent.
+    #: The index of its prompt among those that were sent.
     group: int
 
 
@@ -60,9 +60,9 @@ def requested(prompts: Sequence[Sequence[int]], n: int, seed: int | None) -> tup
     if not isinstance(n, int) or n < 1:
         raise ValueError(f"n is the number of completions for each prompt, at least 1; got {n!r}.")
     checked = []
-    for place, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts):
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(ids, Sequence) or not ids or not all(isinstance(i, numbers.Integral) for i in ids):
-            raise ValueError(f"prompt {place} must be a list of at least one token id, got {prompt!r:.80}.")
+            raise ValueError(f"prompt {index} must be a list of at least one token id, got {prompt!r:.80}.")
         checked.append([int(token) for token in ids])
     return [list(ids) for ids in checked for _ in range(n)], int(torch.randint(2**62, ())) if seed is None else seed

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from metricsbus.core import sharding
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested, reshapes
 from metricsbus.core.server import RolloutError, Server
-from metricsbus.core.weights import Communicator, sync_by_folder
+from metricsbus.core.weights import Communicator, Weights, served_weights, sync_by_folder
 
 #: Requests in flight from one rank.
 CONCURRENCY = 64
@@ -61,13 +62,25 @@ class VLLMSampler:
 
     def sync(self, model: Any) -> None:
         """Have the server sample from ``model`` from now on. The main process sends, and the others wait for it."""
+        is_sharded = sharding.is_sharded(model)
+        if is_sharded and self._accelerator is None:
+            raise ValueError("all ranks gather a sharded model's weights and one sends them, so pass accelerator=.")
+        with self._connected():  # a rank that cannot connect must say so before the others start to gather
+            weights = served_weights(model)
         with self._connected():
-            if self._accelerator is not None and not self._accelerator.is_main_process:
-                return
-            if self._sync_dir is None:
-                self._communicator.sync(model)
-            else:
-                sync_by_folder(self._server, model, self._sync_dir)
+            try:
+                if self._accelerator is None or self._accelerator.is_main_process:
+                    self._send(model, weights)
+            finally:
+                # Every rank takes part in every gather, even once the sending has failed.
+                for _ in weights if is_sharded else ():
+                    pass
+
+    def _send(self, model: Any, weights: Weights) -> None:
+        if self._sync_dir is None:
+            self._communicator.sync(model, weights)
+        else:
+            sync_by_folder(self._server, model, weights, self._sync_dir)
 
     def close(self) -> None:
         """Let go of the server. Closing twice is harmless, and a later call connects again."""
@@ -108,13 +121,13 @@ class VLLMSampler:
             )
         self._model = model
 
-    def _complete(self, prompt: list[int], places: list[int], n: int, seed: int) -> list[Rollout]:
+    def _complete(self, prompt: list[int], numbers: list[int], n: int, seed: int) -> list[Rollout]:
         sampling = self._sampling
         request = {
             "model": self._model,
             "prompt": prompt,
-            "n": len(places),
-            "seed": (seed + places[0]) % 2**62,  # the server adds each choice's index
+            "n": len(numbers),
+            "seed": (seed + numbers[0]) % 2**62,  # the server adds each choice's index
             "max_tokens": sampling.max_new_tokens,
             "stop_token_ids": list(sampling.end_token_ids),
             "logprobs": 0,
@@ -126,19 +139,19 @@ class VLLMSampler:
         try:
             choices = _at(self._server.call("/v1/completions", request), "choices")
         except RolloutError as error:
-            raise RolloutError(f"prompt {places[0] // n}: {error}") from None
-        if not isinstance(choices, list) or len(choices) > len(places):
-            raise RolloutError(f"prompt {places[0] // n}: expected {len(places)} choices, got {choices!r:.200}.")
+            raise RolloutError(f"prompt {numbers[0] // n}: {error}") from None
+        if not isinstance(choices, list) or len(choices) > len(numbers):
+            raise RolloutError(f"prompt {numbers[0] // n}: expected {len(numbers)} choices, got {choices!r:.200}.")
         by_index = {index: choice for choice in choices if isinstance(index := _at(choice, "index"), int)}
         rollouts = []
-        for index, place in enumerate(places):
+        for index, number in enumerate(numbers):
             choice = by_index.get(index)
-            missing = f"it is missing from a reply with {len(choices)} of {len(places)} choices"
+            missing = f"it is missing from a reply with {len(choices)} of {len(numbers)} choices"
             if fault := missing if choice is None else self._fault(choice, prompt):
-                raise RolloutError(f"prompt {place // n}, sample {place % n}: {fault}.")
+                raise RolloutError(f"prompt {number // n}, sample {number % n}: {fault}.")
             logprobs = _at(choice, "logprobs", "token_logprobs") if self._true_logprobs else None
             ids, reason = _at(choice, "token_ids"), _at(choice, "finish_reason")
-            rollouts.append(Rollout(list(prompt), ids, logprobs, reason, place // n))
+            rollouts.append(Rollout(list(prompt), ids, logprobs, reason, number // n))
         return rollouts
 
     def _fault(self, choice: dict[str, Any], prompt: list[int]) -> str | None:
@@ -154,9 +167,9 @@ class VLLMSampler:
             return f"it has {len(ids)} tokens, over the limit of {self._sampling.max_new_tokens}"
         if not isinstance(logprobs, list) or len(logprobs) != len(ids):
             return f"it has {len(logprobs) if isinstance(logprobs, list) else 'no'} log-probs for {len(ids)} tokens"
-        for place, value in enumerate(logprobs):
+        for position, value in enumerate(logprobs):
             if type(value) not in (float, int) or not math.isfinite(value) or value <= _NO_LOGPROB:
-                return f"the log-prob of token {place} is {'null' if value is None else repr(value)}"
+                return f"the log-prob of token {position} is {'null' if value is None else repr(value)}"
         return None
 
 

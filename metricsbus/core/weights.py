@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from metricsbus.common.swapping import swapped
+from metricsbus.core import sharding
 from metricsbus.core.models import language_model
 from metricsbus.core.server import RolloutError, Server
 
@@ -17,51 +19,71 @@ from metricsbus.core.server import RolloutError, Server
 DIRECT_DEVICES = ("cuda", "xpu")
 
 
-def served_weights(model: Any, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
+Weights = Iterator[tuple[str, Tensor]]
+
+
+def served_weights(model: Any, values: bool = True) -> Weights:
     """The weights under the base model's names, with adapters merged into copies. A tied weight comes once.
 
-    Without ``merge`` adapters are left out, which gives the same names, dtypes and shapes at no cost.
+    Sharded weights are gathered one at a time, so every rank must run through them all. Without ``values`` nothing is
+    merged or gathered, which gives the same names, dtypes and shapes at no cost.
     """
     inner = language_model(model)
     if getattr(inner, "is_quantized", False):
         raise ValueError("the weights of a quantized model cannot be sent to a vLLM server.")
-    if any(hasattr(parameter, "full_tensor") for parameter in inner.parameters()):
-        raise ValueError("the weights of a sharded model cannot be sent to a vLLM server.")
+    if not sharding.is_sharded(model) and sharding.device_mesh(model) is not None:
+        raise ValueError("the weights of a tensor-parallel model cannot be sent to a vLLM server.")
     ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
     if getattr(inner.config, "tie_word_embeddings", False) and any(next(end.children(), None) for end in ends):
         raise ValueError("the server ties this model's embeddings to its head, so neither can have an adapter.")
-    return _walk(inner, "", {}, merge)
+    sharding.reshard(model)
+    return _walk(inner, "", {}, values)
 
 
-def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None, merge: bool) -> Iterator[tuple[str, Tensor]]:
-    if hasattr(module, "base_layer"):
-        if merge:
+def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None, values: bool) -> Weights:
+    if (checkpointed := dict(module.named_children()).get("_checkpoint_wrapped_module")) is not None:
+        yield from _walk(checkpointed, prefix, seen, values)
+    elif hasattr(module, "base_layer"):
+        if values:
             # Merging in place and undoing it would round the frozen weights a little further at every sync.
-            module = copy.deepcopy(module)
+            module = _whole_copy(module)
             with torch.no_grad():
                 module.merge()
-        yield from _walk(module.base_layer, prefix, None, merge)
+        yield from _walk(module.base_layer, prefix, None, values)
     elif hasattr(module, "token_adapter"):
-        yield from _walk(module.token_adapter, prefix, seen, merge)
+        yield from _walk(module.token_adapter, prefix, seen, values)
     elif hasattr(module, "original_module"):
         trained = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
-        yield from _walk(trained[0] if trained else module.original_module, prefix, seen, merge)
+        yield from _walk(trained[0] if trained else module.original_module, prefix, seen, values)
     else:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if name not in module._non_persistent_buffers_set and id(tensor) not in (seen or ()):  # noqa: SLF001
                 if seen is not None:
                     seen[id(tensor)] = tensor
-                yield prefix + name, tensor.detach()
+                yield prefix + name, sharding.gathered(tensor) if values else tensor.detach()
         for name, child in module.named_children():
-            yield from _walk(child, f"{prefix}{name}.", seen, merge)
+            yield from _walk(child, f"{prefix}{name}.", seen, values)
 
 
-def sync_by_folder(server: Server, model: Any, shared: Path) -> None:
+def _whole_copy(module: nn.Module) -> nn.Module:
+    """A copy with gathered weights, to merge an adapter into. FSDP2 refuses ``deepcopy``."""
+    twin = object.__new__(type(module))
+    state = {name: copy.copy(x) if isinstance(x, dict | list | set) else x for name, x in vars(module).items()}
+    for name, weight in module.named_parameters(recurse=False):
+        state["_parameters"][name] = nn.Parameter(sharding.gathered(weight).clone(), requires_grad=False)
+    state["_modules"] = {name: None if x is None else _whole_copy(x) for name, x in state["_modules"].items()}
+    vars(twin).update(state)
+    return twin
+
+
+def sync_by_folder(server: Server, model: Any, weights: Weights, shared: Path) -> None:
     """The server takes a partial checkpoint without a word and dies of a missing one, so each gets a new folder."""
-    weights = {name: tensor.cpu() for name, tensor in served_weights(model)}
+    inner, on_host = language_model(model), {name: tensor.cpu() for name, tensor in weights}
     folder = shared.resolve() / f"weights-{uuid.uuid4().hex}"
     try:
-        language_model(model).save_pretrained(folder, state_dict=weights, is_main_process=True)
+        # With a distributed config, transformers would gather the weights again, and wait for the other ranks.
+        with swapped(vars(inner.config), distributed_config=None):
+            inner.save_pretrained(folder, state_dict=on_host, is_main_process=True)
         for file in folder.iterdir():
             file.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone, whatever the umask
     except BaseException:
@@ -88,16 +110,16 @@ class Communicator:
         self._server, self._group_port = server, group_port
         self._client: Any = None
 
-    def sync(self, model: Any) -> None:
+    def sync(self, model: Any, weights: Weights) -> None:
         announced = [
             (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
-            for name, tensor in served_weights(model, merge=False)
+            for name, tensor in served_weights(model, values=False)
         ]
         if self._client is None:
-            self._client = self._connect(language_model(model).device)
+            self._client = self._connect(sharding.compute_device(language_model(model)))
         # One request announces every tensor. The client then packs them into batches as they are made.
         with self._client.weight_update():
-            self._client.update_named_params(announced, served_weights(model))
+            self._client.update_named_params(announced, weights)
         self._client.reset_prefix_cache()
 
     def close(self) -> None:

@@ -56,8 +56,12 @@ def token_terms(
     advantages: Tensor,
     old_logprobs: Tensor | None = None,
     sampler_logprobs: Tensor | None = None,
+    surrogate: Tensor | None = None,
 ) -> Terms:
-    """The differentiable loss of each token, 0 where masked. ``advantages`` is ``[sequences]``, or per token."""
+    """The differentiable loss of each token, 0 where masked. ``advantages`` is ``[sequences]``, or per token.
+
+    ``surrogate`` is a per-token loss to use in place of the clipped one.
+    """
     layout, idle = scored.layout, ~scored.mask
     logprobs = scored.logprobs.masked_fill(idle, 0)
     old = logprobs.detach() if old_logprobs is None else old_logprobs.masked_fill(idle, 0)
@@ -72,7 +76,9 @@ def token_terms(
         return layout.spread(values) if values.ndim == 1 else values
 
     gain = per_token(advantages)
-    if objective.loss_type == "cispo":
+    if surrogate is not None:
+        loss = surrogate
+    elif objective.loss_type == "cispo":
         loss = -gain * per_token(ratio.detach().clamp(max=objective.epsilon_high)) * logprobs
     else:
         loss = clipped_loss(objective, per_token(ratio), per_token(capped), gain)
@@ -155,5 +161,5 @@ def _clipping(objective: Objective, scored: Scored, terms: Terms) -> Clipping:
             ratio, gain = (layout.spread(values) if values.ndim == 1 else values for values in (ratio, gain))
         ceiling = objective.epsilon_high if capped_only else 1 + objective.epsilon_high
         hits = (ratio < 1 - objective.epsilon_low) & (gain < 0), (ratio > ceiling) & (gain > 0)
-        low, high = (wide(own) if lengths is None else wide(layout.sum(own, scored.mask)) / lengths for own in hits)
+        low, high = (wide(hit) if lengths is None else wide(layout.sum(hit, scored.mask)) / lengths for hit in hits)
     return Clipping(low=low, high=high, tokens=lengths, capped_only=capped_only)

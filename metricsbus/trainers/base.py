@@ -1,20 +1,17 @@
 """What the three trainers share: a policy and its reference, and a loss that is normalised over the whole step."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, fsdp2_prepare_model
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
-from metricsbus.core import models, token_logprobs
+from metricsbus.core import models, sharding, token_logprobs
 from metricsbus.observations.tokens import Scored
-
-_SHARDED = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
+from metricsbus.trainers.reference import InitialWeights, frozen_copy, sharded_like
 
 
 def refuse(**arguments: Any) -> None:
@@ -55,22 +52,56 @@ class CoreTrainer(Trainer):
             disable_dropout_in_model(model)
         adapted = hasattr(model, "peft_config")
         if reference and ref_model is None and not adapted:
-            ref_model = copy.deepcopy(model)
+            ref_model = frozen_copy(model)
         super().__init__(model=model, args=args, processing_class=tokenizer, **rest)
-        if self.accelerator.distributed_type in _SHARDED or self.args.n_gpu > 1 or self.get_tp_size() > 1:
-            raise ValueError("the bundled trainers implement one device or DDP, with one process for each device.")
-        # With no model prepared yet, evaluate() would mark the policy as prepared, and train() then go without DDP.
-        self.accelerator.prepare_model(torch.nn.Identity(), evaluation_mode=True)
+        self._check_parallelism()
+        if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
+            # The Trainer would only shard it in train(), and the checks below already run it.
+            self.model = self.model_wrapped = self.accelerator.prepare(self.model)
+        else:
+            # With no model prepared yet, evaluate() would mark the policy as prepared, and train() then go without DDP.
+            self.accelerator.prepare_model(torch.nn.Identity(), evaluation_mode=True)
 
-        self.ref_model = None if ref_model is None else self._loaded(ref_model, args).eval().requires_grad_(False)
-        if self.ref_model is not None and self.place_model_on_device:
-            self._move_model_to_device(self.ref_model, args.device)
+        self.ref_model = None if ref_model is None else self._placed_reference(self._loaded(ref_model, args))
         # An adapted model is its own reference, with the trainable weights as they are now.
-        trained = [p for p in self.model.parameters() if p.requires_grad] if reference and ref_model is None else []
-        self._initial = [(parameter, parameter.detach().clone()) for parameter in trained]
+        self._initial = InitialWeights(self.model) if reference and ref_model is None else None
         for packed in (self.model, self.ref_model) if args.padding_free else ():
             if packed is not None:
-                models.require_isolation(packed, packed.device)
+                models.require_isolation(packed, sharding.compute_device(packed))
+
+    def _check_parallelism(self) -> None:
+        accelerator, args = self.accelerator, self.args
+        if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
+            raise ValueError("the bundled trainers implement DDP and FSDP2; use TRL's for DeepSpeed or Megatron.")
+        loaded_with = getattr(self.model.config, "distributed_config", None)
+        sizes = [getattr(loaded_with, f"{kind}_size", None) or 1 for kind in ("tp", "pp", "ep")]
+        sizes += [getattr(accelerator.parallelism_config, "non_data_parallel_size", 1), self.get_tp_size(), args.n_gpu]
+        if max(sizes) > 1:
+            raise ValueError(
+                "the bundled trainers implement one device, DDP or FSDP2, with one process for each device."
+            )
+        if args.fsdp and not self.is_fsdp_enabled:
+            raise ValueError(
+                f"Accelerate ignores the fsdp options on {args.device.type}, and would not shard the model. "
+                "Load the model with distributed_config=DistributedConfig(fsdp_size=...) instead."
+            )
+        if self.is_fsdp_enabled and not accelerator.is_fsdp2:
+            raise ValueError("FSDP1 is not implemented; set the FSDP config's version to 2.")
+        if args.torch_compile and (self.is_fsdp_enabled or sharding.is_sharded(self.model)):
+            raise ValueError("torch_compile is not implemented for a sharded model.")
+
+    def _placed_reference(self, reference: Any) -> Any:
+        """Frozen, and on the policy's device or sharded as the policy is."""
+        reference.eval().requires_grad_(False)
+        if sharding.is_sharded(reference):
+            return reference
+        if self.is_fsdp_enabled:
+            return fsdp2_prepare_model(self.accelerator, reference)
+        if sharding.is_sharded(self.model):
+            return sharded_like(self.model, reference)
+        if self.place_model_on_device:
+            self._move_model_to_device(reference, self.args.device)
+        return reference
 
     @classmethod
     def _settings(cls, model: Any, args: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -107,14 +138,18 @@ class CoreTrainer(Trainer):
         multiple = getattr(args, "pad_to_multiple_of", None)
         return None if multiple == "auto" else multiple
 
-    def _scores(self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Scored:
+    def _scores(
+        self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0, entropy_grad: bool = False
+    ) -> Scored:
         with self.accelerator.autocast():
-            return token_logprobs(model, batch, temperature=temperature)
+            return token_logprobs(model, batch, temperature=temperature, entropy_grad=entropy_grad)
 
     def _reference_scores(self, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Scored:
-        model = self.model if self.ref_model is None else self.ref_model
-        with models.evaluating(model), _holding(self._initial):
-            return self._scores(model, batch, temperature)
+        if self._initial is None:
+            with models.evaluating(self.ref_model):
+                return self._scores(self.ref_model, batch, temperature)
+        with self._initial.restored(), models.evaluating(self.model):
+            return self._scores(self.model, batch, temperature)
 
     def _fetch(self, iterator: Iterator[Any], count: int, rows_in: Any) -> tuple[list[Any], list[Tensor]]:
         """A step's microbatches, and for each which rows are real. The rest only fill the loader's last batch."""
@@ -129,11 +164,11 @@ class CoreTrainer(Trainer):
     def _running_loader(self) -> Any:
         """Not simply the last one that Accelerate saw: a callback may have begun another, and left it."""
         dataset, begun = self.callback_handler.train_dataloader.dataset, self.accelerator.gradient_state
-        own = (one for one in reversed(begun.dataloader_references) if one is not None and one.dataset is dataset)
-        return next(own, begun)
+        ours = (one for one in reversed(begun.dataloader_references) if one is not None and one.dataset is dataset)
+        return next(ours, begun)
 
     def _per_rank(self, *counts: Any) -> Tensor:
-        """Each count over all ranks, divided by their number, since DDP averages the ranks' gradients."""
+        """Each count over all ranks, divided by their number, since DDP and FSDP average the ranks' gradients."""
         mine = torch.tensor([int(count) for count in counts], device=self.args.device)
         return self.accelerator.reduce(mine, "sum") / self.args.world_size
 
@@ -147,20 +182,3 @@ class CoreTrainer(Trainer):
     ) -> tuple[Tensor, None, None]:
         with torch.no_grad(), self.compute_loss_context_manager():
             return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
-
-
-@contextmanager
-def _holding(values: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Give parameters other values for a while. Nothing is copied."""
-    own = [(parameter, parameter.data) for parameter, _ in values]
-
-    def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        for parameter, data in pairs:
-            parameter.data = data.to(parameter)
-        torch.clear_autocast_cache()  # it knows a weight by identity
-
-    assign(values)
-    try:
-        yield
-    finally:
-        assign(own)

@@ -22,7 +22,7 @@ _SAMPLING = """temperature top_p top_k min_p repetition_penalty reward_weights u
     vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port vllm_sync_dir"""
 #: The options beyond ``TrainingArguments``'s that each trainer reads. One that TRL adds later is refused.
 DPO_OPTIONS = f"""{_MODEL} router_aux_loss_coef dataset_num_proc max_length truncation_mode pad_to_multiple_of loss_type
-    loss_weights label_smoothing beta""".split()
+    loss_weights label_smoothing beta reference_free""".split()
 GRPO_OPTIONS = f"""{_MODEL} {_SAMPLING} router_aux_loss_coef num_generations num_generations_eval max_completion_length
     shuffle_dataset pad_to_multiple_of generation_batch_size steps_per_generation chat_template_kwargs beta
     num_iterations epsilon epsilon_high delta importance_sampling_level multi_objective_aggregation scale_rewards
@@ -30,8 +30,8 @@ GRPO_OPTIONS = f"""{_MODEL} {_SAMPLING} router_aux_loss_coef num_generations num
     vllm_importance_sampling_mode vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max""".split()
 ONLINE_DPO_OPTIONS = f"{_MODEL} {_SAMPLING} max_new_tokens max_length missing_eos_penalty beta loss_type".split()
 
-#: ``TrainingArguments``'s own that would have no effect, or a wrong one.
-_REFUSED = ("label_smoothing_factor", "deepspeed", "fsdp", "parallelism_config", "dataloader_in_order")
+#: Options of ``TrainingArguments`` that would have no effect, or a wrong one.
+_REFUSED = ("label_smoothing_factor", "deepspeed", "parallelism_config", "dataloader_in_order")
 _HINTS = {"log_completions": " Add the MetricsBus callback for tables of completions."}
 
 
@@ -82,6 +82,9 @@ class DPOConfig(trl.DPOConfig):
     """TRL's ``DPOConfig``, with a ``padding_free`` that works. An option that is not implemented is an error."""
 
     padding_free: bool = field(default=False, metadata={"help": "Pack each microbatch into one row, with no padding."})
+    reference_free: bool = field(
+        default=False, metadata={"help": "Load no reference model. The trainer then needs an objective."}
+    )
 
     def __post_init__(self) -> None:
         _check_options(self, DPO_OPTIONS)

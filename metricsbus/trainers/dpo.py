@@ -7,6 +7,8 @@ from torch import Tensor
 
 from metricsbus.core import PreferenceCollator, dpo_loss
 from metricsbus.core.collators import PAIR_COLUMNS
+from metricsbus.core.losses import check_pair_objective
+from metricsbus.core.objectives import PairObjective
 from metricsbus.tensors.layout import SequenceLayout
 from metricsbus.trainers.base import CoreTrainer, refuse
 from metricsbus.trainers.configs import DPOConfig
@@ -32,9 +34,18 @@ class DPOTrainer(CoreTrainer):
         optimizers: tuple[Any, Any] = (None, None),
         quantization_config: None = None,
         peft_config: Any = None,
+        *,
+        objective: PairObjective | None = None,
     ) -> None:
         refuse(compute_metrics=compute_metrics, quantization_config=quantization_config)
         config, tokenizer = self._settings(model, args, processing_class)
+        if objective is not None:
+            check_pair_objective(
+                objective, [config.loss_type] if isinstance(config.loss_type, str) else config.loss_type
+            )
+        if config.reference_free and (objective is None or ref_model is not None):
+            raise ValueError("reference_free=True needs an objective that uses no reference, and takes no ref_model.")
+        self.objective = objective
         collator = data_collator or PreferenceCollator(
             tokenizer.pad_token_id,
             padding_free=config.padding_free,
@@ -50,7 +61,7 @@ class DPOTrainer(CoreTrainer):
             config,
             tokenizer,
             peft_config,
-            reference=True,
+            reference=not config.reference_free,
             data_collator=collator,
             train_dataset=_tokenized(train_dataset, tokenizer, config),
             eval_dataset=_tokenized(eval_dataset, tokenizer, config),
@@ -82,11 +93,13 @@ class DPOTrainer(CoreTrainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         refuse(return_outputs=return_outputs or None)
-        args, reference = self.args, self._reference_scores(inputs)
+        args = self.args
+        reference = None if args.reference_free else self._reference_scores(inputs)
         pairs, chosen_tokens = (None, None) if num_items_in_batch is None else num_items_in_batch
         return dpo_loss(
             self._scores(model, inputs),
             reference,
+            objective=self.objective,
             beta=args.beta,
             loss_type=args.loss_type,
             loss_weights=args.loss_weights,

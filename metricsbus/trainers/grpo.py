@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from metricsbus.core import collate_rollouts, group_advantages, grpo_loss
+from metricsbus.core.losses import check_token_objective
+from metricsbus.core.objectives import TokenObjective
 from metricsbus.core.reporting import about, examples
 from metricsbus.observations.batch import Batch
 from metricsbus.trainers.base import refuse
@@ -75,10 +77,15 @@ class GRPOTrainer(SamplingTrainer):
         tools: None = None,
         rollout_func: None = None,
         environment_factory: None = None,
+        *,
+        objective: TokenObjective | None = None,
     ) -> None:
         refuse(quantization_config=quantization_config, tools=tools)
         refuse(rollout_func=rollout_func, environment_factory=environment_factory)
         config, tokenizer = self._settings(model, args, processing_class)
+        if objective is not None:
+            check_token_objective(objective, config.loss_type, config.importance_sampling_level, config.delta)
+        self.objective = objective
         super().__init__(
             model,
             None,
@@ -148,8 +155,9 @@ class GRPOTrainer(SamplingTrainer):
         corrected = args.use_vllm and args.vllm_importance_sampling_correction
         with about(part.examples):
             return grpo_loss(
-                self._scores(model, part.tensors, args.temperature),
+                self._scores(model, part.tensors, args.temperature, entropy_grad=self.objective is not None),
                 part.advantages,
+                objective=self.objective,
                 reference=part.reference,
                 old_logprobs=part.old_logprobs,
                 sampler_logprobs=part.tensors.get("sampler_logprobs"),
@@ -173,7 +181,7 @@ class GRPOTrainer(SamplingTrainer):
         steps, size = args.steps_per_generation // accumulated, args.per_device_train_batch_size
         # Completions are dealt to the optimizer steps in turn, which gives each step the same ones on any ranks.
         dealt = [range(step, len(rows), steps) for step in range(steps)]
-        cuts = [places[first : first + size] for places in dealt for first in range(0, len(places), size)]
+        cuts = [indices[first : first + size] for indices in dealt for first in range(0, len(indices), size)]
         self._restart_seeds(self.state.global_step)
         parts = self._roll_out(rows, args.num_generations, cuts)
         tokens = torch.stack([part.tensors["completion_mask"].sum() for part in parts]).view(steps, -1).sum(1)
@@ -200,9 +208,9 @@ class GRPOTrainer(SamplingTrainer):
                 accelerator=self.accelerator,
             )
         parts = []
-        for places in cuts:
+        for indices in cuts:
             tensors = collate_rollouts(
-                [rollouts[place] for place in places],
+                [rollouts[index] for index in indices],
                 self.processing_class.pad_token_id,
                 padding_free=args.padding_free,
                 mask_truncated=args.mask_truncated_completions,
@@ -210,7 +218,7 @@ class GRPOTrainer(SamplingTrainer):
             )
             tensors = self._prepare_inputs(tensors)
             reference = self._reference_scores(tensors, args.temperature).logprobs if args.beta else None
-            parts.append(_Microbatch(tensors, advantages[list(places)], batch and batch.subset(places), reference))
+            parts.append(_Microbatch(tensors, advantages[list(indices)], batch and batch.subset(indices), reference))
         return parts
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from metricsbus.core import collate_rollouts
+from metricsbus.core.losses import check_pair_objective
+from metricsbus.core.objectives import PairObjective
 from metricsbus.core.online import online_dpo_loss, rank_pairs
 from metricsbus.trainers.base import refuse
 from metricsbus.trainers.configs import OnlineDPOConfig, betas
@@ -34,10 +36,15 @@ class OnlineDPOTrainer(SamplingTrainer):
         callbacks: list[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         preprocess_logits_for_metrics: None = None,
+        *,
+        objective: PairObjective | None = None,
     ) -> None:
         refuse(data_collator=data_collator, compute_metrics=compute_metrics)
         refuse(preprocess_logits_for_metrics=preprocess_logits_for_metrics)
         config, tokenizer = self._settings(model, args, processing_class)
+        if objective is not None:
+            check_pair_objective(objective, [config.loss_type])
+        self.objective = objective
         super().__init__(
             model,
             ref_model,
@@ -77,6 +84,7 @@ class OnlineDPOTrainer(SamplingTrainer):
             pairs,
             beta=schedule[min(int(self.state.epoch or 0), len(schedule) - 1)],
             loss_type=args.loss_type,
+            objective=self.objective,
             pair_mask=None if num_items_in_batch is None else self._real_rows.pop(0),
             num_pairs=num_items_in_batch,
         )

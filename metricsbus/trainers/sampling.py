@@ -11,6 +11,7 @@ from metricsbus.core import LocalSampler, Rewards, Rollout, VLLMSampler
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import timed
 from metricsbus.core.rewards import is_reward_model
+from metricsbus.core.rollouts import requested
 from metricsbus.core.weights import DIRECT_DEVICES
 from metricsbus.trainers.base import CoreTrainer
 from metricsbus.trainers.configs import sampling_of
@@ -82,7 +83,7 @@ class SamplingTrainer(CoreTrainer):
         self._seed = int.from_bytes(digest[:7])
 
     def _generate(self, rows: Sequence[Mapping[str, Any]], n: int) -> list[Rollout]:
-        """A completion's seed follows from its step and its place in it, whatever the batch size and the ranks."""
+        """A completion's seed follows from its step and its index in it, whatever the batch size and the ranks."""
         args, count = self.args, len(rows) * n
         seed, self._seed = self._seed + args.process_index * count, self._seed + args.world_size * count
         if isinstance(self._sampler, VLLMSampler) and self._synced_step != self.state.global_step:
@@ -92,24 +93,25 @@ class SamplingTrainer(CoreTrainer):
         options = getattr(args, "chat_template_kwargs", None) or {}
         with together(self.accelerator):
             prompts = [encode(self.processing_class, row.get("prompt"), True, options) for row in rows]
-            if isinstance(self._sampler, LocalSampler):
-                with self.accelerator.autocast():
-                    return self._sampler.generate(prompts, n=n, seed=seed)
-        return self._sampler.generate(prompts, n=n, seed=seed)
+            requested(prompts, n, seed)  # a bad prompt must stop all ranks before any runs a sharded model
+        if isinstance(self._sampler, VLLMSampler):
+            return self._sampler.generate(prompts, n=n, seed=seed)
+        with together(self.accelerator), self.accelerator.autocast():
+            return self._sampler.generate(prompts, n=n, seed=seed)
 
     def _loaded_rewards(self, functions: Any, readers: Any) -> Rewards:
         functions = list(functions) if isinstance(functions, list | tuple) else [functions]
         if not isinstance(readers, list | tuple):
             readers = [None] * len(functions) if readers is None else [readers]
         readers, remote = list(readers), {"trust_remote_code": self.args.trust_remote_code}
-        for place, function in enumerate(functions[: len(readers)]):
+        for index, function in enumerate(functions[: len(readers)]):
             if isinstance(function, str):
                 function = AutoModelForSequenceClassification.from_pretrained(function, num_labels=1, **remote)
             if is_reward_model(function):
-                reader = readers[place] or AutoTokenizer.from_pretrained(function.config.name_or_path, **remote)
+                reader = readers[index] or AutoTokenizer.from_pretrained(function.config.name_or_path, **remote)
                 reader.pad_token = reader.pad_token or reader.eos_token
                 function.config.pad_token_id = reader.pad_token_id  # by which it finds a row's last token
-                functions[place], readers[place] = function.to(self.args.device), reader
+                functions[index], readers[index] = function.to(self.args.device), reader
         return Rewards(
             functions,
             self.processing_class,
