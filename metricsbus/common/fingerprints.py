@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from metricsbus.text.redaction import names_a_credential
+from metricsbus.text.credentials import names_a_credential
 
 #: A dataset of up to ``_BLOCKS * _BLOCK_ROWS`` rows is read whole; of a longer one, that many evenly spaced blocks.
 _BLOCKS, _BLOCK_ROWS = 64, 64
