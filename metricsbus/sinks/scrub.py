@@ -68,11 +68,17 @@ def _is_report(path: Path) -> bool:
 
 
 def _copy_state(source: Path, target: Path) -> None:
-    """Only format 1 has rows. A state that cannot be read is of no use to a resume, and is left out."""
+    """Without the rows that format 1 has, and without the salt, with which a redacted slice value could be guessed.
+
+    A state that cannot be read is of no use to a resume, and is left out.
+    """
     with suppress(ValueError, TypeError, LookupError):
         state = json.loads(source.read_bytes())
         if state["format"] == 1:
             target.write_text(json.dumps(state | {"rows": []}), encoding="ascii")
+        elif "salt" in state:
+            del state["salt"]
+            target.write_text(json.dumps(state), encoding="ascii")
         else:
             shutil.copyfile(source, target)
 

@@ -11,12 +11,16 @@ from metricsbus.store.folder import FOLDER, Manifest
 class Attempt:
     """What every rank needs to know of an attempt. It can be pickled."""
 
-    #: The ``metricsbus`` folder of the ``output_dir``.
+    #: The ``metricsbus`` folder of the ``output_dir``, or of the user's ``directory``.
     root: Path
     #: The root, or a folder in it if another run was using the root.
     folder: Path
     #: The attempt itself is the last of its ancestry.
     manifest: Manifest
+    #: The part of the disk budget that is not for new examples: what earlier ones take, and the tables' share.
+    reserved_bytes: float = 0
+    #: False on a mount that cannot rename. No file can be written whole there, and the user has been told.
+    can_rename: bool = True
 
     @property
     def id(self) -> str:

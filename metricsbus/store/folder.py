@@ -17,6 +17,7 @@ FOLDER = "metricsbus"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 MANIFEST = "run.json"
+FORWARDING = "forwarding.json"
 EXAMPLES = "examples"
 UNUSED = "unused"
 TEXTS = "texts"
@@ -91,6 +92,10 @@ def replacing(folder: Path, target: Path) -> Iterator[Path]:
         unfinished.replace(target)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def window_path(folder: Path, attempt: str) -> Path:
+    return folder / WINDOWS / f"{attempt}.jsonl"
 
 
 def numbered(parent: Path) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Each rank's journal of an attempt: where its checkpoints fell among its batches, and what it could not keep."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from metricsbus.common.notices import Notices
+from metricsbus.store.file_list import missing_files
 from metricsbus.store.folder import JOURNALS, Link, Versioned
 from metricsbus.store.lines import append, read_lines
 from metricsbus.store.parts import Part
@@ -26,6 +28,9 @@ class Event(Versioned):
     why: str = ""
     #: The step from which examples have no text.
     text_stopped: int | None = None
+    #: The steps from which sampled tables have no token views, and no text.
+    token_views_stopped: int | None = None
+    table_text_stopped: int | None = None
 
 
 def journal_path(folder: Path, attempt: str, rank: int | None) -> Path:
@@ -34,20 +39,23 @@ def journal_path(folder: Path, attempt: str, rank: int | None) -> Path:
 
 
 class Journal:
-    """Events that the disk refuses are held until a later flush."""
+    """Events that the disk refuses are held until a later flush. Any thread may add and flush."""
 
     def __init__(self, folder: Path, attempt: str, rank: int | None) -> None:
         self._path = journal_path(folder, attempt, rank)
         self._held: list[Event] = []
+        self._flushing = threading.Lock()
 
     def add(self, event: Event) -> None:
         self._held.append(event)
 
     def flush(self) -> None:
-        if self._held:
-            with suppress(OSError):
-                append(self._path, b"".join(msgspec.json.encode(event) + b"\n" for event in self._held))
-                self._held.clear()
+        if not self._held:
+            return
+        with self._flushing, suppress(OSError):
+            if events := self._held.copy():
+                append(self._path, b"".join(msgspec.json.encode(event) + b"\n" for event in events))
+                del self._held[: len(events)]
 
 
 def ranks_with_journals(folder: Path, attempt: str) -> list[int]:
@@ -75,27 +83,54 @@ def first_batch_cut(folder: Path, link: Link, rank: int, parts: Sequence[Part]) 
     return first_batch_after(link.step, parts)
 
 
+def _log_events(folder: Path, ancestry: Sequence[Link]) -> list[Event]:
+    return [
+        event
+        for link in ancestry
+        for event in read_journal(folder, link.attempt, None)
+        if link.logs is None or event.batch < link.logs
+    ]
+
+
+def table_gaps(folder: Path, ancestry: Sequence[Link]) -> list[str]:
+    """What the disk budget has kept out of the sampled tables, as sentences."""
+    events = _log_events(folder, ancestry)
+    stops = {
+        "token views": [event.token_views_stopped for event in events if event.token_views_stopped is not None],
+        "text": [event.table_text_stopped for event in events if event.table_text_stopped is not None],
+    }
+    return [
+        f"From step {min(steps)} on, sampled tables may have no {what}, to stay within the disk budget."
+        for what, steps in stops.items()
+        if steps
+    ]
+
+
 def gaps(folder: Path, ancestry: Sequence[Link]) -> list[str]:
     """What the journals say that the run lacks, as sentences."""
     sentences: list[str] = []
-    events: list[Event] = []
+    events = _log_events(folder, ancestry)
+    cuts: dict[tuple[str, int], int] = {}
     for link in ancestry:
-        events += [e for e in read_journal(folder, link.attempt, None) if link.logs is None or e.batch < link.logs]
         journals = {
             rank: read_journal(folder, link.attempt, rank) for rank in ranks_with_journals(folder, link.attempt)
         }
         ranks = max((event.ranks or 0 for journal in journals.values() for event in journal), default=0)
         if missing := [str(rank) for rank in range(ranks) if rank not in journals]:
+            noun = "ranks" if len(missing) > 1 else "rank"
             sentences.append(
-                f"The examples of rank{'s' * (len(missing) > 1)} {', '.join(missing)} (of {ranks} ranks) are missing"
+                f"The examples of {noun} {', '.join(missing)} (of {ranks} ranks) are missing"
                 f"{'' if link.step is None else f' up to step {link.step}'}. If nodes have separate disks, copy each "
                 f"node's metricsbus folder into {folder}, without overwriting files."
             )
         for rank, journal in journals.items():
             cut = _checkpoint_batch(journal, link.step)
             events += [event for event in journal if cut is None or event.batch < cut]
-            if cut is None and link.logs is not None:
+            if cut is not None:
+                cuts[link.attempt, rank] = cut
+            elif link.logs is not None:
                 sentences.append(f"Rank {rank} may not have written all its examples before checkpoint {link.step}.")
+    sentences += missing_files(folder, ancestry, cuts)
     lost: Counter[tuple[str, str]] = Counter()
     for event in events:
         lost[event.what, event.why] += event.lost

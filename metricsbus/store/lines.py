@@ -18,7 +18,7 @@ from metricsbus.store.folder import FORMAT, FORMAT_1, MANIFEST, Manifest, Versio
 
 #: A split, a slice's column and value, and the names that share them. A pair is a name and the key it is logged under.
 KeyGroup = tuple[str, str, str, tuple[str | tuple[str, str], ...]]
-#: The fields of a sample's line that are not its own columns.
+#: The fields of a sample's line that are not columns.
 HEAD_FIELDS = ("format", "log_id", "step", "split", "time")
 #: Strict JSON has only null for a NaN or inf, so this field of a sample says which it was.
 _NONFINITE = "nonfinite_cells"
@@ -118,7 +118,7 @@ def log_id_in(raw: bytes) -> str | None:
 
 
 def cells_in(raw: bytes) -> dict[str, Any]:
-    """A sample's own columns."""
+    """A sample's columns, without the fields of its line."""
     row = json.loads(raw)
     is_format_1 = row["format"] == 1
     for name in set(HEAD_FIELDS) - {"log_id"} if is_format_1 else HEAD_FIELDS:
@@ -133,14 +133,27 @@ def attempt_of(log: str) -> str:
 
 
 def encode_entry(entry: Entry, log: str, evaluation: str | None = None) -> tuple[bytes, bytes]:
-    """The log's line for ``metrics.jsonl``, and its lines for ``samples.jsonl``."""
-    head = dict(zip(HEAD_FIELDS, (FORMAT, log, entry.step, entry.split, entry.time), strict=True))
+    return encode_metrics(entry, log, evaluation), encode_samples(entry, log)
+
+
+def encode_metrics(entry: Entry, log: str, evaluation: str | None = None) -> bytes:
+    """The log's line for ``metrics.jsonl``."""
     body = {name: getattr(entry, name) for name in ("metrics", "counts", "exactness", "histograms", "alerts")}
     if evaluation is not None:
         body["evaluation"] = evaluation
     if entry.keys:
         body["keys"] = _grouped(entry.keys)
-    return encode(head | body), b"".join(encode(head | _stored_cells(row)) for row in entry.samples)
+    return encode(_head(entry, log) | body)
+
+
+def encode_samples(entry: Entry, log: str) -> bytes:
+    """The log's lines for ``samples.jsonl``."""
+    head = _head(entry, log)
+    return b"".join(encode(head | _stored_cells(row)) for row in entry.samples)
+
+
+def _head(entry: Entry, log: str) -> dict[str, Any]:
+    return dict(zip(HEAD_FIELDS, (FORMAT, log, entry.step, entry.split, entry.time), strict=True))
 
 
 def _stored_cells(row: Mapping[str, Any]) -> dict[str, Any]:

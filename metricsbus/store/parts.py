@@ -38,6 +38,15 @@ def example_ids(attempt: str, rank: int, batch: int, rows: int) -> list[str]:
     return [f"{start}-{row:0{width}}" for row in range(rows)]
 
 
+def part_at(path: Path) -> Part | None:
+    """None if no part has such a name."""
+    return _part(match, path.parent) if (match := _NAME.fullmatch(path.name)) else None
+
+
+def _part(match: re.Match[str], directory: Path) -> Part:
+    return Part(match[1], int(match[2]), int(match[3]), int(match[4]), directory)
+
+
 def list_parts(directory: Path) -> list[Part]:
     """In order, with a merged file before the files that it was made from."""
     try:
@@ -49,8 +58,7 @@ def list_parts(directory: Path) -> list[Part]:
                 break
     except (FileNotFoundError, NotADirectoryError):
         return []
-    matches = filter(None, map(_NAME.fullmatch, names))
-    parts = [Part(match[1], int(match[2]), int(match[3]), int(match[4]), directory) for match in matches]
+    parts = [_part(match, directory) for match in map(_NAME.fullmatch, names) if match]
     return sorted(parts, key=lambda part: (part.attempt, part.rank, part.start, -part.stop))
 
 

@@ -6,6 +6,7 @@ every line and row in some file, so after a kill halfway the next attempt can do
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from metricsbus.store import folder as names
 from metricsbus.store import lines
 from metricsbus.store.attempt import Attempt
+from metricsbus.store.file_list import FileList
 from metricsbus.store.folder import Link, Manifest, read_manifest, replacing
 from metricsbus.store.journal import first_batch_cut
 from metricsbus.store.parts import Part, list_parts, without_merged
@@ -112,6 +114,11 @@ class _Rewinder:
             fetched += [span for span in _spans(source / name, self._ancestry) if span.order and span.log not in have]
         if not fetched and all(span.log is None for span in cut) and (kept or not cut):
             return
+        if kept and not fetched and all(span.log is None or span.start >= kept[-1].stop for span in cut):
+            # The usual resume cuts only the end of a file that may hold gigabytes.
+            self._write(self._aside / name, [span for span in cut if span.start >= kept[-1].stop])
+            os.truncate(path, kept[-1].stop)
+            return
         if not kept and cut:
             self._set_aside(path)
         elif cut:
@@ -156,13 +163,11 @@ class _Rewinder:
         for part in reversed(here):
             if part.attempt not in self._attempts:
                 self._set_aside(part.path)
-        elsewhere = [part for source in self._sources for part in list_parts(source / names.EXAMPLES)]
-        for link in self._ancestry[:-1]:
-            for rank in {part.rank for part in here + elsewhere if part.attempt == link.attempt}:
-                own, other = (
-                    [p for p in ps if (p.attempt, p.rank) == (link.attempt, rank)] for ps in (here, elsewhere)
-                )
-                self._rewind_rank(link, rank, own, other)
+        elsewhere = _by_rank(part for source in self._sources for part in list_parts(source / names.EXAMPLES))
+        in_folder, links = _by_rank(here), {link.attempt: link for link in self._ancestry[:-1]}
+        for attempt, rank in sorted(in_folder.keys() | elsewhere.keys()):
+            if attempt in links:
+                self._rewind_rank(links[attempt], rank, in_folder[attempt, rank], elsewhere[attempt, rank])
 
     def _rewind_rank(self, link: Link, rank: int, here: list[Part], elsewhere: list[Part]) -> None:
         from metricsbus.store.parquet import copy_batches
@@ -178,8 +183,18 @@ class _Rewinder:
             if (start, stop) == (part.start, part.stop):
                 self._fetch(part.path)
             elif start < stop:
-                copy_batches(self._folder, part, part.between(start, stop, self._folder / names.EXAMPLES))
+                copy_batches(self._folder, part, copy := part.between(start, stop, self._folder / names.EXAMPLES))
+                files = FileList(self._folder, link.attempt, rank)
+                files.add(copy)
+                files.save()
             reached = max(reached, stop)
+
+
+def _by_rank(parts: Iterable[Part]) -> dict[tuple[str, int], list[Part]]:
+    grouped = defaultdict(list)
+    for part in parts:
+        grouped[part.attempt, part.rank].append(part)
+    return grouped
 
 
 def _attempt_of(path: Path) -> str:

@@ -4,12 +4,14 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
 
 from metricsbus.common.entry import Example
 from metricsbus.store import parquet, rows
+from metricsbus.store.file_list import FileList
 from metricsbus.store.folder import EXAMPLES, IMAGES, TEXTS, UNUSED
 from metricsbus.store.parts import Part, example_ids, list_parts
 
@@ -19,6 +21,9 @@ BUFFER_BYTES = 32 * 2**20
 FILES_A_MERGE = 8
 #: A file of this size is not merged again.
 FINAL_BYTES = 16 * 2**20
+#: Up to this many ranks read each other's files, so as to store a dataset's text once. That work grows with the square
+#: of the ranks, so among more, each goes by its own files alone.
+MAX_SHARING_RANKS = 8
 #: About what Arrow needs to keep track of one array.
 _BYTES_A_COLUMN = 1024
 _INSERT = "INSERT OR IGNORE INTO stored SELECT value FROM json_each(?)"
@@ -26,10 +31,11 @@ _DELETE = "DELETE FROM stored WHERE hash IN (SELECT value FROM json_each(?))"
 
 
 class Shard:
-    def __init__(self, folder: Path, attempt: str, rank: int, attempts: Collection[str]) -> None:
+    def __init__(self, folder: Path, attempt: str, rank: int, attempts: Collection[str], ranks: int = 1) -> None:
         """``attempts`` are those whose texts and images this one can rely on."""
         self._folder, self._attempt, self._rank = folder, attempt, rank
-        self._stored = _StoredHashes([folder / TEXTS, folder / IMAGES], attempts)
+        self._stored = _StoredHashes([folder / TEXTS, folder / IMAGES], attempts, rank, ranks)
+        self._file_list = FileList(folder, attempt, rank)
         # In the order written: a reader must find the text of every example that it can see.
         self._buffers: dict[str, list[pa.Table]] = {IMAGES: [], TEXTS: [], EXAMPLES: [], UNUSED: []}
         #: The batches that each buffer covers.
@@ -71,9 +77,12 @@ class Shard:
                 parquet.write_part(self._folder, part, [table.schema for table in tables], tables)
                 if kind in self._mergeable:
                     self._mergeable[kind].append((part, 0))
+                    self._file_list.add(part)
+                    self._stored.mark_read(part)
                 tables.clear()
                 self.written_bytes += part.path.stat().st_size
         self.buffered_bytes = self.buffered_rows = 0
+        self._file_list.save()
 
     def discard(self) -> None:
         for kind, tables in self._buffers.items():
@@ -82,30 +91,44 @@ class Shard:
             tables.clear()
         self.buffered_bytes = self.buffered_rows = 0
 
-    def merge(self) -> None:
-        """Merge like a counter carries, so that a row is rewritten only a few times however long the run."""
+    def merge(self, closing: bool = False) -> None:
+        """Merge like a counter carries, so that a row is rewritten only a few times however long the run.
+
+        When ``closing``, the small files that are left become one, since a reader pays for each file.
+        """
         for files in self._mergeable.values():
             try:
                 while files and files[-1][0].path.stat().st_size < FINAL_BYTES:
-                    last = files[-FILES_A_MERGE:]
-                    if len(last) < FILES_A_MERGE or last[0][1] != last[-1][1]:
+                    if len(files) < FILES_A_MERGE or files[-FILES_A_MERGE][1] != files[-1][1]:
                         break
-                    size = sum(part.path.stat().st_size for part, _ in last)
-                    merged = parquet.merge(self._folder, [part for part, _ in last])
-                    files[-FILES_A_MERGE:] = [(merged, last[0][1] + 1)]
-                    self.written_bytes += merged.path.stat().st_size - size
+                    self._merge_last(files, FILES_A_MERGE)
                 else:
                     files.clear()
+                if closing:
+                    totals = accumulate(part.path.stat().st_size for part, _ in reversed(files))
+                    if (count := sum(total < FINAL_BYTES for total in totals)) > 1:
+                        self._merge_last(files, count)
             except (OSError, pa.ArrowException):
                 # Nothing is lost: these files just stay apart.
                 files.clear()
+        self._file_list.save()
+
+    def _merge_last(self, files: list[tuple[Part, int]], count: int) -> None:
+        sources, level = [part for part, _ in files[-count:]], files[-count][1]
+        size = sum(part.path.stat().st_size for part in sources)
+        merged = parquet.merge(self._folder, sources)
+        files[-count:] = [(merged, level + 1)]
+        self._file_list.add(merged, replaces=sources)
+        self._stored.mark_read(merged)
+        self.written_bytes += merged.path.stat().st_size - size
 
 
 class _StoredHashes:
     """The hashes of the texts and images that the run has. They are in a temporary file, as there may be millions."""
 
-    def __init__(self, directories: Sequence[Path], attempts: Collection[str]) -> None:
-        self._directories, self._attempts = directories, attempts
+    def __init__(self, directories: Sequence[Path], attempts: Collection[str], rank: int, ranks: int) -> None:
+        self._directories, self._attempts, self._rank, self._ranks = directories, attempts, rank, ranks
+        self._has_listed = False
         self._read: set[Part] = set()
         self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._database.execute("PRAGMA journal_mode = OFF")
@@ -129,11 +152,23 @@ class _StoredHashes:
         with suppress(sqlite3.Error):
             self._database.execute(_DELETE, [json.dumps(list(hashes))])
 
+    def mark_read(self, part: Part) -> None:
+        """For a file whose hashes have all been through :meth:`add`."""
+        if self._ranks <= MAX_SHARING_RANKS:
+            self._read.add(part)
+
     def read_new_files(self) -> None:
-        """Learn what earlier attempts and the other ranks on this disk have stored."""
-        with suppress(OSError, pa.ArrowInvalid, sqlite3.Error):  # merged meanwhile; the next call finds the new file
+        """Learn what earlier attempts have stored, and among few ranks, what the others on this disk have."""
+        is_sharing = self._ranks <= MAX_SHARING_RANKS
+        if self._has_listed and not is_sharing:
+            return
+        self._has_listed = True
+        with suppress(OSError, pa.ArrowInvalid, sqlite3.Error):  # merged meanwhile; storing a text twice does no harm
             parts = {
-                part for folder in self._directories for part in list_parts(folder) if part.attempt in self._attempts
+                part
+                for folder in self._directories
+                for part in list_parts(folder)
+                if part.attempt in self._attempts and (is_sharing or part.rank % self._ranks == self._rank)
             }
             self._read &= parts
             for part in parts - self._read:

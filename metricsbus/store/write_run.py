@@ -68,6 +68,5 @@ def _write_entries(folder: Path, attempt: str, entries: Iterable[Entry | tuple[E
     with (folder / names.METRICS).open("wb") as metrics, (folder / names.SAMPLES).open("wb") as samples:
         for number, item in enumerate(entries):
             entry, evaluation = item if isinstance(item, tuple) else (item, None)
-            line, rows = lines.encode_entry(entry, lines.log_id(attempt, number), evaluation)
-            metrics.write(line)
-            samples.write(rows)
+            metrics.write(lines.encode_metrics(entry, lines.log_id(attempt, number), evaluation))
+            samples.write(lines.encode_samples(entry, lines.log_id(attempt, number)))

@@ -9,6 +9,7 @@ import pytest
 from metricsbus import load_run
 from metricsbus.common.entry import Key
 from metricsbus.common.notices import Notices
+from metricsbus.store import backlog
 from metricsbus.store import record as record_module
 from metricsbus.store.record import Record
 from metricsbus.store.run import open_run
@@ -28,6 +29,7 @@ def record(tmp_path):
 def test_lines_are_strict_json_and_text_stays_as_typed(record):
     metrics = {"nan": math.nan, "array": np.ones(1), "text": AWKWARD, "huge": 10**400, AWKWARD: 2**70}
     record.write(entry(1, metrics=metrics, samples=[{"prompt": AWKWARD}, {"prompt": 1, "log_id": "mine"}]))
+    record.close()
     run = open_run(record.folder)
     (log,), (table,) = run.logs(), run.samples()
     assert file_lines(record.folder)[0]["metrics"] == log.entry.metrics == metrics | {"nan": None, "array": [1]}
@@ -55,6 +57,7 @@ def test_a_key_means_what_was_declared_and_not_what_it_looks_like(record):
 def test_a_sample_keeps_nan_and_inf_apart_from_missing(record):
     row = {"a": math.nan, "b": -math.inf, "c": None}
     record.write(entry(1, samples=[row]))
+    record.close()
     (table,) = open_run(record.folder).samples()
     assert repr(table.rows) == repr([row]) and file_lines(record.folder, "samples")[0]["a"] is None
 
@@ -71,6 +74,7 @@ def test_config_can_be_added_later_but_not_by_a_later_evaluation(record, tmp_pat
 def test_only_the_tables_asked_for_are_read(record):
     for score in range(3):
         record.write(entry(1, "eval", samples=[{"score": score}]))
+    record.close()
     run = open_run(record.folder)
     assert [table.rows for table in run.samples([list(run.logs())[1].id])] == [[{"score": 1}]]
 
@@ -140,11 +144,12 @@ def test_metrics_do_not_wait_behind_samples_and_the_end_says_what_was_lost(recor
     assert "6 sampled tables were lost because the disk refused them." in open_run(record.folder).gaps()
     record.begin_training({}, None)
     record.write(entry(1, samples=[{"text": "new"}]))
+    record.close()
     assert load_run(record.folder, "samples").text.tolist() == ["new"] and len(open_run(record.folder).gaps()) == 1
 
 
 def test_held_logs_are_written_in_order_when_there_is_room_and_only_so_many_are_held(record, monkeypatch):
-    monkeypatch.setattr(record_module, "MAX_HELD_BYTES", 3500)
+    monkeypatch.setattr(backlog, "MAX_HELD_BYTES", 3500)
     with file_size_limit(10), pytest.warns(UserWarning, match="holding its logs"):
         for step in range(1, 6):
             record.write(entry(step, metrics={"x" * 900: step}))
