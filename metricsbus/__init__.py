@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from metricsbus.analysis.lists import drop_prompts
     from metricsbus.analysis.load import load_run
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
+    from metricsbus.checks import check
     from metricsbus.collecting.recorder import Recorder, current
     from metricsbus.common.entry import Entry
     from metricsbus.sinks.base import Sink
@@ -20,6 +21,7 @@ __all__ = [
     "Recorder",
     "SequenceLayout",
     "Sink",
+    "check",
     "current",
     "drop_prompts",
     "explain",
@@ -34,6 +36,7 @@ _HOMES = {
     "Recorder": "collecting.recorder",
     "SequenceLayout": "tensors.layout",
     "Sink": "sinks.base",
+    "check": "checks",
     "current": "collecting.recorder",
     "drop_prompts": "analysis.lists",
     "explain": "analysis.explain",

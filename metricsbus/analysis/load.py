@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from metricsbus.common.notices import Notices
+from metricsbus.reader import Run, find_record
+from metricsbus.reader.points import read_points
 from metricsbus.sinks.optional import require
 from metricsbus.store.folder import METRICS
-from metricsbus.store.lines import AlertsLine, Head, NumbersLine
-from metricsbus.store.points import read_points
-from metricsbus.store.run import Run, find_record
+from metricsbus.store.lines import Head, NumbersLine
 
 if TYPE_CHECKING:
     import pandas
@@ -61,11 +61,9 @@ def load_run(
     wanted = _Wanted(_several("steps", steps, int), _several("splits", splits, str), _several("columns", columns, str))
     run = Run(find_record(path), mark_later=table == "prompts")
     require("pandas", "load_run")
-    notices = Notices()
-    if table in ("examples", "prompts"):
-        for gap in run.gaps():
-            notices.warn(gap, gap)
-    frame = _LOADERS[table](run, wanted)
+    frame, notices = _LOADERS[table](run, wanted), Notices()
+    for gap in run.gaps() if table in ("examples", "prompts") else ():
+        notices.warn(gap, gap)
     if wanted.splits and not len(frame):
         # Not an error: a live run may not have reached its first evaluation.
         logged = list(dict.fromkeys(line.split for line in run.read(METRICS, Head)))
@@ -147,8 +145,7 @@ def _samples(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
 
 
 def _alerts(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
-    lines = (line for line in run.read(METRICS, AlertsLine) if wanted.has(line.step, line.split))
-    rows = [one | {"step": line.step, "split": line.split, "time": line.time} for line in lines for one in line.alerts]
+    rows = [alert for alert in run.alerts() if wanted.has(alert["step"], alert["split"])]
     return _from_rows(rows, wanted.among(["step", "split", "name", "message", "time"]))
 
 
@@ -160,14 +157,12 @@ def _prompts(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
     if not run.has_examples:
         names = ["split", "prompt_id", "prompt", "attempts", "right", "mean_reward", "status"]
         return _from_rows([], wanted.columns or names)
-    frame = prompt_table(run).to_pandas()
-    if wanted.splits is not None:
-        frame = frame[frame["split"].isin(list(wanted.splits))].reset_index(drop=True)
+    frame = prompt_table(run, wanted.splits, wanted.columns is None or "prompt" in wanted.columns).to_pandas()
     return frame[wanted.among(list(frame))]
 
 
 def _examples(run: Run, wanted: _Wanted) -> "pandas.DataFrame":
-    from metricsbus.store.frame import load_examples
+    from metricsbus.reader.frame import load_examples
 
     return _frame(load_examples(run, wanted.steps, wanted.splits, wanted.among))
 

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from metricsbus.analysis.rounds import Examples
-from metricsbus.store.run import Run
+from metricsbus.reader import Examples, Run
+from metricsbus.store.structure import storable
 
+_TEXTS = ("prompt", "completion", "chosen", "rejected")
 #: Each status, with its name in a sentence and the SQL that decides it. The first that holds is the prompt's.
 STATUSES = {
     "unscored": ("not scored", "judged = 0"),
@@ -19,19 +21,32 @@ STATUSES = {
 }
 
 
-def prompt_table(run: Run) -> pa.Table:
+def wording(status: str, examples: Examples) -> str:
+    """A status in a sentence. Where nothing defines right, a reward above 0 solves nothing."""
+    words = STATUSES[status][0]
+    return words if examples.right_is_defined else words.replace("solved", "above 0")
+
+
+def prompt_table(run: Run, splits: Collection[str] | None = None, with_text: bool = True) -> pa.Table:
     """A row for each prompt and split, in the order first seen. Raises ValueError if the run kept no examples.
 
     The columns are ``split``, ``prompt_id``, ``prompt`` (null if no text was kept), ``attempts``, ``right``,
     ``mean_reward`` (for pairs, the mean margin), ``status`` (one of ``STATUSES``), ``first_step`` and ``last_step``.
     """
-    examples = Examples(run)
-    texts = f"SELECT prompt_id, any_value({examples.text('prompt')}) AS prompt FROM examples GROUP BY prompt_id"
-    return examples.table(f"""
-        SELECT split, prompt_id, prompt, attempts, "right", mean_reward, status, first_step, last_step
-        FROM ({_verdicts(examples)}) JOIN ({texts}) USING (prompt_id)
-        ORDER BY split != 'train', split, first_step, example_id
-    """)
+    with run.require_examples() as examples:
+        rows = examples.table(f"FROM ({_verdicts(examples)}) ORDER BY split != 'train', split, first_step, example_id")
+        if splits is not None:
+            rows = rows.filter(pc.is_in(rows["split"], pa.array(map(storable, splits), pa.string())))
+        texts = pa.nulls(len(rows), pa.string())
+        if with_text:
+            # Past the disk budget, only some of a prompt's examples have its text.
+            where = f"prompt_id IN (SELECT prompt_id FROM wanted) AND {examples.has_text('prompt')}"
+            first = f"SELECT min(example_id) FROM in_rows WHERE {where} GROUP BY prompt_id"
+            source = examples.with_text(["prompt"], f"example_id IN ({first})")
+            found = examples.table(f"SELECT prompt_id, {examples.text('prompt')} AS prompt FROM {source}", wanted=rows)
+            texts = found["prompt"].take(pc.index_in(rows["prompt_id"], found["prompt_id"].combine_chunks()))
+    columns = ["split", "prompt_id", "attempts", "right", "mean_reward", "status", "first_step", "last_step"]
+    return rows.select(columns).add_column(2, "prompt", texts)
 
 
 def verdicts(examples: Examples) -> pa.Table:
@@ -44,7 +59,7 @@ def verdicts(examples: Examples) -> pa.Table:
 
 
 def _rounds(examples: Examples, where: str = "true") -> str:
-    reward = examples.number("margin" if examples.are_pairs else "reward")
+    reward = examples.our_number("margin" if examples.run.kind == "pairs" else "reward")
     rows = examples.in_rounds(f"{examples.is_right} AS is_right, {reward} AS reward", where)
     return f"""
         SELECT split, prompt_id, round, round_step AS step, min(example_id) AS example_id, count(*) AS attempts,
@@ -82,15 +97,15 @@ def attempts_at(examples: Examples, prompt_id: str) -> list[dict[str, Any]]:
     """Every example of one prompt, in the order seen."""
     numbers = [f"{examples.number(cell)} AS {cell}" for cell in ("reward", "margin")]
     numbers.append(f"{examples.is_right} AS correct")
-    texts = (f"{examples.text(cell)} AS {cell}" for cell in ("prompt", "completion", "chosen", "rejected"))
-    query = f"SELECT split, step, {', '.join([*numbers, *texts])} FROM examples WHERE prompt_id = $id"
+    texts = (f"{examples.text(cell)} AS {cell}" for cell in _TEXTS)
+    query = f"SELECT split, step, {', '.join([*numbers, *texts])} FROM {examples.with_text(_TEXTS, 'prompt_id = $id')}"
     return examples.rows(f"{query} ORDER BY split != 'train', split, step, example_id", id=prompt_id)
 
 
 def disputed_pairs(examples: Examples, split: str) -> pa.Table:
     """The pairs whose margin was below 0 when they were last seen, lowest first."""
     # Pairs can share a prompt. Without their dataset rows, their text or at least their lengths tell them apart.
-    sides = ", ".join(examples.text(cell) for cell in ("chosen", "rejected", "chosen_length", "rejected_length"))
+    sides = ", ".join(examples.identity(cell) for cell in ("chosen", "rejected", "chosen_length", "rejected_length"))
     query = f"""
         SELECT prompt_id, arg_max(example_id, seen) AS example_id, arg_max(dataset_row, seen) AS dataset_row,
             max(step) AS step, arg_max(value, seen) AS margin,

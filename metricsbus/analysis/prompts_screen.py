@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from metricsbus.analysis import prompts
-from metricsbus.analysis.rounds import Examples
-from metricsbus.analysis.text import WIDTH, counted, excerpt, number, safe, table
+from metricsbus.analysis.text import WIDTH, counted, distinct_excerpts, excerpt, number, safe, table
+from metricsbus.reader import Examples
 
 #: The columns of the summary. The first four also get a list each.
 _SUMMARISED = ("never", "always", "newly", "no-longer", "sometimes", "unscored")
@@ -38,18 +38,19 @@ def overview(examples: Examples, split: str | None, statuses: Sequence[str] | No
             f"no example of {examples.run.name} is marked right or wrong, as those of GRPO and DPO are. "
             'Read them with load_run(path, "examples").'
         )
-    lines = _summary(examples, verdicts, splits)
-    if examples.are_pairs and statuses is None:
+    if examples.run.kind == "pairs" and statuses is None:
         pairs = prompts.disputed_pairs(examples, split)
         shown = pairs.slice(0, limit or _PAIRS).to_pylist()
-        lines += _pairs(examples, split, shown, len(pairs))
+        lines = _pairs(examples, split, shown, len(pairs))
+        lines = _summary(examples, verdicts, splits) + lines
         return Screen(lines, [pair["prompt_id"] for pair in shown if pair["prompt_id"]], "those of the pairs above")
 
     own = verdicts.filter(pc.field("split") == split)
     sections = {status: own.filter(pc.field("status") == status) for status in statuses or _SUMMARISED[:4]}
-    lines += _sections(examples, split, sections, limit or _ROWS)
+    lines = _sections(examples, split, sections, limit or _ROWS)
+    lines = _summary(examples, verdicts, splits) + lines
     listed = list(dict.fromkeys(statuses or _UNVARIED))
-    description = " or ".join(prompts.STATUSES[status][0] for status in listed)
+    description = " or ".join(prompts.wording(status, examples) for status in listed)
     ids = [prompt_id for status in listed for prompt_id in sections[status]["prompt_id"].to_pylist()]
     return Screen(lines, ids, f"{description} in {safe(split)}")
 
@@ -65,9 +66,15 @@ def _summary(examples: Examples, verdicts: pa.Table, splits: Sequence[str]) -> l
         attempts, right, judged = (sum(row[f"{name}_sum"] for row in own) for name in ("attempts", "right", "judged"))
         cells = [f"{sum(counts.values()):,}", f"{attempts:,}", f"{right / judged:.1%}" if judged else "-"]
         rows.append([split, *cells, *(f"{counts.get(status, 0):,}" for status in statuses)])
-    title, deciding = safe(examples.run.name), examples.run.config.get("correct")
-    if examples.are_pairs:
+    title, deciding = safe(examples.run.name), examples.run.correct.function
+    if examples.run.kind == "pairs":
         title += ": an attempt is right if the model prefers the chosen answer."
+    elif not examples.right_is_defined:
+        what = "total reward" if deciding is None else f"reward {safe(deciding)}"
+        title += (
+            f": nothing defines a right answer here. These counts only say whether the {what} was above 0, so drop no "
+            "prompts by them. To say what is right, use MetricsBus(correct=...) or import --correct."
+        )
     elif deciding:
         title += f": an attempt is right if the reward {safe(deciding)} is above 0."
     else:
@@ -78,7 +85,9 @@ def _summary(examples: Examples, verdicts: pa.Table, splits: Sequence[str]) -> l
 def _sections(examples: Examples, split: str, sections: dict[str, pa.Table], limit: int) -> list[str]:
     shown = {status: rows.slice(0, limit).to_pylist() for status, rows in sections.items()}
     every = [row for rows in shown.values() for row in rows]
-    texts = examples.texts(["prompt"], [row["example_id"] for row in every])
+    others = examples.table("SELECT min(example_id) AS id FROM examples GROUP BY prompt_id ORDER BY id LIMIT 8")["id"]
+    found = examples.texts(["prompt"], [*(row["example_id"] for row in every), *others.to_pylist()])
+    texts = {example_id: _kept(cells["prompt"]) for example_id, cells in found.items()}
     histories = prompts.histories(examples, split, [row["prompt_id"] for row in every])
     lines = []
     for status, rows in shown.items():
@@ -86,9 +95,12 @@ def _sections(examples: Examples, split: str, sections: dict[str, pa.Table], lim
             continue
         cells = [["id", "right", "by step", "prompt"]]
         for row in rows:
-            history, text = _history(histories[row["prompt_id"]]), texts[row["example_id"]]["prompt"]
-            cells.append([row["prompt_id"], f"{row['right']}/{row['judged']}", history, _kept(text)])
-        title = f"{prompts.STATUSES[status][0].capitalize()} in {safe(split)}"
+            cells.append([row["prompt_id"], f"{row['right']}/{row['judged']}", _history(histories[row["prompt_id"]])])
+        room = WIDTH - 8 - sum(max(len(line[column]) for line in cells) for column in range(3))
+        shown_texts = distinct_excerpts([texts[row["example_id"]] for row in rows], room, texts.values())
+        for line, text in zip(cells[1:], shown_texts, strict=True):
+            line.append(text)
+        title = f"{prompts.wording(status, examples).capitalize()} in {safe(split)}"
         lines += ["", f"{title}: {_some_of(len(rows), len(sections[status]), 'prompt')}", *table(cells, right=[1])]
     return lines
 
@@ -111,6 +123,10 @@ def _pairs(examples: Examples, split: str, shown: Sequence[dict[str, Any]], coun
     texts = examples.texts(sides, [pair["example_id"] for pair in shown])
     some = _some_of(len(shown), count, "pair")
     lines = ["", f"Where the model prefers the rejected answer in {safe(split)}, lowest last margin first: {some}"]
+    ordered = [texts[pair["example_id"]] for pair in shown]
+    short = distinct_excerpts([cells["prompt"] or "" for cells in ordered], WIDTH - 14)
+    for cells, prompt in zip(ordered, short, strict=True):
+        cells["prompt"] = cells["prompt"] and prompt
     for pair in shown:
         row = "" if pair["dataset_row"] is None else f", dataset row {pair['dataset_row']}"
         margin = f"margin {number(pair['margin'])} at step {pair['step']}"
@@ -124,7 +140,7 @@ def one_prompt(examples: Examples, prompt_id: str, split: str | None) -> list[st
     attempts = [row for row in prompts.attempts_at(examples, prompt_id) if split in (None, row["split"])]
     if not attempts:
         raise ValueError(f"{examples.run.name} has no prompt with the id {prompt_id!r} in {split or 'any split'}.")
-    score, answers = ("margin", ["chosen", "rejected"]) if examples.are_pairs else ("reward", ["completion"])
+    score, answers = ("margin", ["chosen", "rejected"]) if examples.run.kind == "pairs" else ("reward", ["completion"])
     rows = [["split", "step", score, "right", *answers]]
     for attempt in attempts:
         outcome = "-" if attempt["correct"] is None else "yes" if attempt["correct"] else "no"

@@ -28,13 +28,12 @@ def add_parser(commands: Any) -> None:
 def _prompts(options: argparse.Namespace) -> None:
     from metricsbus.analysis.lists import write_list
     from metricsbus.analysis.prompts_screen import one_prompt, overview
-    from metricsbus.analysis.rounds import Examples
     from metricsbus.analysis.text import counted
-    from metricsbus.store.run import open_run
+    from metricsbus.reader import open_run
 
     if options.limit is not None and options.limit < 1:
         raise ValueError(f"--limit must be above 0, got {options.limit}.")
-    examples = Examples(open_run(options.path))
+    examples = open_run(options.path).require_examples()
     if options.prompt is not None:
         print(*one_prompt(examples, options.prompt, options.split), sep="\n")
         return

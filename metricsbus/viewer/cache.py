@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class _Slot:
+class _Cached:
     lock: threading.Lock = field(default_factory=threading.Lock)
     version: Hashable = None
     value: Any = None
@@ -21,12 +21,12 @@ class Cache:
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._slots: OrderedDict[Hashable, _Slot] = OrderedDict()
+        self._slots: OrderedDict[Hashable, _Cached] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], Value], version: Hashable = None) -> Value:
         """The value is made again if ``version`` has changed."""
         with self._lock:
-            slot = self._slots.setdefault(key, _Slot())
+            slot = self._slots.setdefault(key, _Cached())
             self._slots.move_to_end(key)
             if len(self._slots) > self._size:
                 self._slots.popitem(last=False)

@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import Any
 
 from metricsbus.analysis.compare import compare
-from metricsbus.store.run import Run
+from metricsbus.reader import Run
 from metricsbus.text.content import cut
 from metricsbus.viewer.run_data import RunData
 

@@ -14,7 +14,7 @@ MAX_POINTS = 12_000
 #: A chart of slices has up to 65 lines.
 MAX_SLICE_POINTS = 1_000
 
-#: See ``Logs.evaluations``.
+#: See ``LogIndex.evaluations``.
 Evaluations = Mapping[tuple[str, str], str]
 
 

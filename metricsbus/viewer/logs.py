@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from metricsbus.store.run import Run
+from metricsbus.reader import Run
 
 MAX_HISTOGRAMS = 200
 
@@ -31,7 +31,7 @@ class Histograms:
         return {"logs": logs, "notes": [thinned] if self.stride > 1 else []}
 
 
-class Logs:
+class LogIndex:
     def __init__(self, run: Run) -> None:
         #: ``logged`` is the step of an alert's log. ``step`` differs from it if the alert is about one example.
         self.alerts: list[dict[str, Any]] = []

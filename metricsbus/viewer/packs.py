@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metricsbus.viewer.run_data import RunData
-from metricsbus.viewer.table import Finding, Row, Table
+from metricsbus.viewer.table import Finding, Row, RowTable
 
 #: Characters of the page that all runs together may spend on rows, and on token views.
 ROW_BUDGET = 20 * 2**20
@@ -64,7 +64,7 @@ def _steps_of_alerts(run: RunData) -> set[Place]:
     return places
 
 
-def _chosen_rows(table: Table, wanted: set[Place], share: float) -> dict[Place, list[Row]]:
+def _chosen_rows(table: RowTable, wanted: set[Place], share: float) -> dict[Place, list[Row]]:
     """About as many rows as will fit, the most wanted steps first."""
     counts = {(row["split"], row["step"]): row["count"] for row in table.steps}
     if not counts:

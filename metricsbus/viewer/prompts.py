@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metricsbus.analysis.prompts import STATUSES, verdicts
-from metricsbus.analysis.rounds import Examples
-from metricsbus.store.run import Run
+from metricsbus.analysis.prompts import verdicts, wording
+from metricsbus.reader import Examples, Run
 from metricsbus.text.content import cut
-from metricsbus.viewer.table import Table
+from metricsbus.viewer.table import RowTable
 
 PAGE = 40
 _FEWEST_COLUMNS, _MOST_COLUMNS = 4, 32
@@ -23,7 +22,7 @@ _SHOWN_CHARACTERS = 600
 
 def prompt_maps(run: Run) -> dict[str, "PromptMap"]:
     """A map for each split. They keep no connection, which would hold on to the memory of these queries."""
-    examples = Examples(run)
+    examples = run.require_examples()
     prompts = verdicts(examples)
     return {
         split: PromptMap(examples, split, prompts.filter(pc.field("split") == split)) for split in examples.splits()
@@ -39,6 +38,7 @@ class PromptMap:
         self._prompts = prompts.take(np.lexsort((prompts["first_step"].to_numpy(), -rates, ranks)))
         self._sizes = np.bincount(ranks, minlength=len(_ORDER)).tolist()
 
+        self._wordings = {status: wording(status, examples) for status in _ORDER}
         is_right = examples.is_right
         counts = f'count(*) FILTER ({is_right} > 0) AS "right", count({is_right}) AS judged'
         query = f"SELECT prompt_id, step, {counts} FROM examples WHERE split = $split AND prompt_id IS NOT NULL"
@@ -72,13 +72,13 @@ class PromptMap:
             "band": band,
             "bands": self._grid(self._cell_prompts // band, math.ceil(total / band)),
             "statuses": [
-                {"status": status, "wording": STATUSES[status][0], "start": start, "count": count}
+                {"status": status, "wording": self._wordings[status], "start": start, "count": count}
                 for status, start, count in zip(_ORDER, starts, self._sizes, strict=False)
                 if count
             ],
         }
 
-    def page(self, offset: int, table: Table) -> list[dict[str, Any]]:
+    def page(self, offset: int, table: RowTable) -> list[dict[str, Any]]:
         prompts = self._prompts.slice(offset, PAGE).to_pylist()
         texts = {
             row["id"]: row["cells"].get("prompt", "") for row in table.rows([one["example_id"] for one in prompts])

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from metricsbus.reader.view import quoted
 from metricsbus.store.structure import storable
-from metricsbus.store.view import quoted
 
 MAX_ROWS = 1_000
 #: These sort exactly as written, since lowering a million texts takes seconds. Other text sorts by its start.
@@ -116,13 +116,13 @@ class Sql:
         return ", ".join([*(f"{key} {direction} NULLS LAST" for key in keys), "step", "example_id"])
 
 
-def text_conditions(kinds: Mapping[str, str], query: Query) -> list[tuple[str, Any]]:
-    """The conditions that read all of a run's text, each with its parameters: the search, and any "contains"."""
+def text_conditions(kinds: Mapping[str, str], query: Query) -> list[tuple[str, Any, list[str]]]:
+    """The conditions that read all text, the search and any "contains", with their parameters and columns."""
     wanted = [([name], value) for name, test, value in query.where if test == "contains"]
     conditions = []
     for names, text in [*wanted, (query.within, query.search)] if query.search else wanted:
         if not isinstance(text, str):
             raise ValueError(f"the filter {names[0]} contains cannot take the value {text!r}.")
         sql = Sql(kinds)
-        conditions.append((" OR ".join(sql.contains(name, text) for name in names) or "false", sql.values))
+        conditions.append((" OR ".join(sql.contains(name, text) for name in names) or "false", sql.values, names))
     return conditions

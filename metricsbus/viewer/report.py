@@ -7,8 +7,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from metricsbus.reader import Run
 from metricsbus.store import folder as names
-from metricsbus.store.run import Run
 from metricsbus.viewer import html
 from metricsbus.viewer.comparison import comparison
 from metricsbus.viewer.findings import findings_of

@@ -6,22 +6,22 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from metricsbus.reader import Run, find_record, open_run
 from metricsbus.store import folder as names
-from metricsbus.store.run import Run, find_record, open_run
 from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.curves import Curves
-from metricsbus.viewer.logs import Logs
+from metricsbus.viewer.logs import LogIndex
 from metricsbus.viewer.prompts import PromptMap, prompt_maps
 from metricsbus.viewer.query import Query
 from metricsbus.viewer.samples import sampled_table, tokens_of_example, tokens_of_sample
-from metricsbus.viewer.table import Finding, Row, Table, examples_table
+from metricsbus.viewer.table import Finding, Row, RowTable, examples_table
 
 Value = TypeVar("Value")
 
 
-class Record(NamedTuple):
+class LoggedData(NamedTuple):
     curves: Curves
-    logs: Logs
+    logs: LogIndex
     #: See ``Curves.window_ends``.
     window_ends: list[int]
     #: Where a step's time goes.
@@ -40,10 +40,10 @@ class RunData:
     def _current(self, name: str, source: str, make: Callable[[Run], Value]) -> Value:
         return self._cache.get(name, lambda: make(open_run(self.folder)), self.version([source]))
 
-    def record(self) -> Record:
+    def record(self) -> LoggedData:
         return self._current("record", names.METRICS, _read_record)
 
-    def table(self, name: str) -> Table:
+    def table(self, name: str) -> RowTable:
         if name == "samples":
             return self._current(name, names.SAMPLES, sampled_table)
         return self._current("examples", names.EXAMPLES, examples_table)
@@ -65,7 +65,7 @@ class RunData:
         ]
         return {
             "name": self.name,
-            "method": run.config.get("method"),
+            "method": run.method,
             "lastStep": max((step for _, step in record.logs.places.values()), default=0),
             "charts": [chart for chart in charts if not chart["column"]],
             "slices": [chart for chart in charts if chart["column"]],
@@ -110,12 +110,12 @@ class RunData:
         return [find(row, tables[place]) for row, place in zip(rows, places, strict=True)]
 
 
-def _read_record(run: Run) -> Record:
+def _read_record(run: Run) -> LoggedData:
     from metricsbus.analysis.explain.timing import step_time
 
     points = run.points()
     curves = Curves(points)
-    return Record(curves, Logs(run), curves.window_ends(), step_time(points, run.config))
+    return LoggedData(curves, LogIndex(run), curves.window_ends(), step_time(points, run.config))
 
 
 def _state(path: Path) -> Hashable:

@@ -8,17 +8,20 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from metricsbus.store import run as store
+from metricsbus.reader.examples import SCORE_CELLS, fetch
+from metricsbus.reader.run import Run, SampledTable
+from metricsbus.reader.view import ViewColumn, quoted
+from metricsbus.store.facts import Kind
 from metricsbus.store.structure import storable
 from metricsbus.text.content import Content, prompt_id
-from metricsbus.viewer.table import PLACES, Row, Table
+from metricsbus.viewer.table import PLACES, Row, RowTable
 
 _TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.string()}
 #: What ``content.cut`` leaves in place of the middle of a long text.
 _CUT = re.compile(r" \[\.\.\. [\d,]+ characters cut \.\.\.\] ")
 
 
-def sampled_table(run: store.Run) -> Table:
+def sampled_table(run: Run) -> RowTable:
     """A row's ``evaluation`` is its log, since a group's number holds only within one table."""
     places: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
@@ -34,9 +37,24 @@ def sampled_table(run: store.Run) -> Table:
         name = _free_name(cell, arrow.column_names)
         kinds[name], values = _typed([row.get(cell) for row in rows])
         arrow = arrow.append_column(name, pa.array(values, _TYPES[kinds[name]]))
-    connection = duckdb.connect()
-    connection.from_arrow(arrow).create("examples")
-    return Table(run, connection, kinds, {})
+    columns = [ViewColumn(name, name, kind, "ours", None, None, None, ()) for name, kind in kinds.items()]
+    return RowTable(run, _InMemory(arrow, run.kind), columns)
+
+
+class _InMemory:
+    def __init__(self, rows: pa.Table, kind: Kind) -> None:
+        self._connection = duckdb.connect()
+        self._connection.from_arrow(rows).create("examples")
+        self.score_cell = SCORE_CELLS[kind]
+        deciding = self.score_cell if kind == "pairs" else "correct"
+        value = f"try_cast({quoted(deciding) if deciding in rows.column_names else 'NULL'} AS DOUBLE)"
+        self.is_right = f"CASE WHEN isfinite({value}) THEN ({value} > 0)::DOUBLE END"
+
+    def table(self, query: str, /, *positional: Any, **values: Any) -> pa.Table:
+        return fetch(self._connection, query, positional, values)
+
+    def with_text(self, cells: Iterable[str] | None = None, where: str = "true") -> str:
+        return f"(FROM examples WHERE {where})"
 
 
 def _prompt_id(row: Mapping[str, Any]) -> str | None:
@@ -61,13 +79,13 @@ def _typed(values: list[Any]) -> tuple[str, list[Any]]:
     ]
 
 
-def tokens_of_sample(row: Row, tables: Sequence[store.SampledTable]) -> Any:
+def tokens_of_sample(row: Row, tables: Sequence[SampledTable]) -> Any:
     """The token views of a row of :func:`sampled_table`, by column."""
     log, _, number = row["id"].rpartition(":")
     return next((table.rows[int(number)].get("tokens") for table in tables if table.log == log), None)
 
 
-def tokens_of_example(row: Row, tables: Sequence[store.SampledTable]) -> Any:
+def tokens_of_example(row: Row, tables: Sequence[SampledTable]) -> Any:
     """The token views of the sampled row that is this example, if any. Samples have no id, so text decides."""
     cells = row["cells"]
 

@@ -2,16 +2,15 @@
 
 import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-import duckdb
 import pyarrow as pa
 
 from metricsbus.analysis.explain.measures import condition as condition_of
-from metricsbus.store.run import Run
-from metricsbus.store.view import quoted
+from metricsbus.reader import Run
+from metricsbus.reader.view import ViewColumn, quoted
 from metricsbus.text.content import is_tool_error
 from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.query import MAX_ROWS, Query, Sql, text_conditions
@@ -21,31 +20,45 @@ Row = dict[str, Any]
 Finding = Mapping[str, Any]
 
 PLACES = {"step": "int", "split": "text", "evaluation": "text", "prompt_id": "text", "dataset_row": "int"}
-#: The first of these that a table has says how good a row is.
-_SCORES = ("reward", "margin", "loss")
+#: The columns that a finding looks at.
+_SIDES = ["completion", "chosen", "rejected"]
 _KEPT_MATCHES, _KEPT_ANSWERS = 12, 64
 #: Rows are put in order this many at a time, so that the next page needs no new sort.
 _SORTED_AT_ONCE = 2_000
 
 
-class Table:
-    """``connection`` has the relation ``examples``, with ``example_id``, the ``PLACES`` and the columns of ``kinds``.
+class Queryable(Protocol):
+    """The part of ``reader.Examples`` that the sampled rows offer too."""
 
-    ``structures`` names the column that holds the structure of each column of Content.
-    """
+    @property
+    def is_right(self) -> str: ...
 
-    def __init__(
-        self, run: Run, connection: duckdb.DuckDBPyConnection, kinds: Mapping[str, str], structures: Mapping[str, str]
-    ) -> None:
-        self._run, self._connection = run, connection
-        self.kinds, self.structures = {**PLACES, **kinds}, structures
+    @property
+    def score_cell(self) -> str: ...
+
+    def table(self, query: str, /, *positional: Any, **values: Any) -> pa.Table: ...
+
+    def with_text(self, cells: Iterable[str] | None = None, where: str = "true") -> str: ...
+
+
+class RowTable:
+    """``source`` has the relation ``examples``, with ``example_id``, the ``PLACES`` and the ``columns``."""
+
+    def __init__(self, run: Run, source: Queryable, columns: Collection[ViewColumn]) -> None:
+        self._run, self._source = run, source
+        self._cells = {column.name: column.cell for column in columns}
+        self.kinds = PLACES | {column.name: column.kind for column in columns}
+        #: For each column of Content, the one that holds its structure.
+        self.structures = {column.name: column.structure for column in columns if column.structure}
         self._kept_matches, self._kept_answers = Cache(_KEPT_MATCHES), Cache(_KEPT_ANSWERS)
 
-    def _select(self, statement: str, values: Any = None, **tables: pa.Table) -> pa.Table:
-        with self._connection.cursor() as cursor:
-            for name, table in tables.items():
-                cursor.register(name, table)
-            return cursor.sql(statement, params=values or None).to_arrow_table()
+    def _select(self, statement: str, values: Any = (), **tables: pa.Table) -> pa.Table:
+        if isinstance(values, Mapping):
+            return self._source.table(statement, **values, **tables)
+        return self._source.table(statement, *values, **tables)
+
+    def _with_text(self, names: Iterable[str], where: str = "true") -> str:
+        return self._source.with_text([self._cells[name] for name in names if name in self._cells], where)
 
     @cached_property
     def steps(self) -> list[dict[str, Any]]:
@@ -64,17 +77,18 @@ class Table:
 
     @property
     def _score(self) -> str:
-        return next((name for name in _SCORES if name in self.kinds), _SCORES[0])
+        return self._source.score_cell
 
     def _ask(self, query: Query, finding: Finding | None, selected: str, ending: str = "") -> pa.Table:
         """Selects from the rows of a query. The table never changes, so recent answers are kept."""
         sql, of_text = Sql(self.kinds), text_conditions(self.kinds, query)
         if finding:
-            of_text.append(condition_of(finding))
+            of_text.append((*condition_of(finding), _SIDES))
         names = [f"matches{number}" for number in range(len(of_text))]
         conditions = [*sql.filters(query), *(f"hash(example_id) IN (FROM {name})" for name in names)]
         where = " AND ".join(f"({each})" for each in conditions) or "true"
-        statement = f"SELECT {selected} FROM examples WHERE {where} {ending}"
+        source = self._with_text([query.sort, *(name for name, test, _ in query.where if test != "contains")])
+        statement = f"SELECT {selected} FROM {source} WHERE {where} {ending}"
 
         def answer() -> pa.Table:
             tables = {name: self._matches(*each) for name, each in zip(names, of_text, strict=True)}
@@ -82,26 +96,23 @@ class Table:
 
         return self._kept_answers.get(repr((statement, sql.values, of_text)), answer)
 
-    def _matches(self, condition: str, values: Any) -> pa.Table:
+    def _matches(self, condition: str, values: Any, columns: Sequence[str]) -> pa.Table:
         """The hashed ids of some rows. They are kept, since finding them reads all text and narrowing should not."""
-        statement = f"SELECT hash(example_id) FROM examples WHERE {condition}"
+        statement = f"SELECT hash(example_id) FROM {self._with_text(columns)} WHERE {condition}"
         return self._kept_matches.get(repr((condition, values)), lambda: self._select(statement, values))
 
     def ids_showing(self, finding: Finding, among: Sequence[str]) -> set[str]:
         condition, values = condition_of(finding)
         # Materialized, so that the finding's rule is worked out for these rows only.
-        chosen = "WITH chosen AS MATERIALIZED (FROM examples WHERE example_id IN (FROM wanted))"
+        chosen = f"WITH shown AS MATERIALIZED (FROM {self._with_text(_SIDES, 'example_id IN (FROM wanted)')})"
         wanted = pa.table({"id": pa.array(among, pa.string())})
-        found = self._select(f"{chosen} SELECT example_id FROM chosen WHERE {condition}", values, wanted=wanted)
+        found = self._select(f"{chosen} SELECT example_id FROM shown WHERE {condition}", values, wanted=wanted)
         return set(found["example_id"].to_pylist())
 
     def tally(self, query: Query, finding: Finding | None) -> list[dict[str, Any]]:
         """For each split and step: the rows, the share of them that are right, and their mean score."""
         sql = Sql(self.kinds)
-        # A pair is right if the model prefers its chosen side.
-        are_pairs = {"margin", "chosen_reward"} <= self.kinds.keys()
-        is_right = f"({sql.finite('margin')} > 0)::DOUBLE" if are_pairs else sql.finite("correct")
-        means = f'avg({is_right}) AS "right", avg({sql.finite(self._score)}) AS score'
+        means = f'avg({self._source.is_right}) AS "right", avg({sql.finite(self._score)}) AS score'
         selected = f"split, step, count(*) AS count, {means}"
         return self._ask(query, finding, selected, "GROUP BY split, step ORDER BY 2, 1").to_pylist()
 
@@ -139,7 +150,7 @@ class Table:
     def _rows(self, condition: str, sql: Sql, whole: bool) -> list[Row]:
         structures = self.structures if whole else {}
         selected = ", ".join(map(quoted, ["example_id", *self.kinds, *structures.values()]))
-        statement = f"SELECT {selected} FROM examples WHERE {condition} ORDER BY example_id"
+        statement = f"SELECT {selected} FROM {self._source.with_text(None, condition)} ORDER BY example_id"
         rows = []
         for stored in self._select(statement, sql.values).to_pylist():
             cells = {name: _for_json(stored[name]) for name in self.kinds if stored[name] is not None}
@@ -158,11 +169,9 @@ class Table:
         }
 
 
-def examples_table(run: Run) -> Table:
-    connection, columns = run.connect_with_columns()
-    connection.execute("SET GLOBAL parquet_metadata_cache = true")
-    structures = {column.name: column.structure for column in columns if column.structure}
-    return Table(run, connection, {column.name: column.kind for column in columns}, structures)
+def examples_table(run: Run) -> RowTable:
+    examples = run.examples()
+    return RowTable(run, examples, examples.columns.values())
 
 
 def _for_json(cell: Any) -> Any:
