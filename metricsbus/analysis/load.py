@@ -62,7 +62,7 @@ def load_run(
     run = Run(find_record(path), mark_later=table == "prompts")
     require("pandas", "load_run")
     frame, notices = _LOADERS[table](run, wanted), Notices()
-    for gap in run.gaps() if table in ("examples", "prompts") else ():
+    for gap in run.gaps() if table in ("examples", "prompts") else run.table_gaps() if table == "samples" else ():
         notices.warn(gap, gap)
     if wanted.splits and not len(frame):
         # Not an error: a live run may not have reached its first evaluation.

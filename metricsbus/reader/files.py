@@ -2,7 +2,6 @@
 
 import json
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from metricsbus.store import journal
+from metricsbus.store import file_list, journal
 from metricsbus.store.folder import EXAMPLES, TEXTS, UNUSED, Link
 from metricsbus.store.parts import Part, batch_id, list_parts, without_merged
 from metricsbus.store.rows import IN_TEXTS, Notes
@@ -71,7 +70,7 @@ def _list_files(folder: Path, ancestry: Sequence[Link] | None, ends: Ends | None
     paths = {part: str(part.path) for part in (*examples, *texts)}
     states = {part: os.stat(path) for part, path in paths.items()}
     is_small = sum(state.st_size for state in states.values()) <= CHECKED_BYTES
-    checksums = _checksums(folder, ancestry) if is_small or verify else {}
+    checksums = file_list.checksums(folder, ancestry or ()) if is_small or verify else {}
     opened, gaps = {}, []
     for part, path in paths.items():
         size, modified = states[part].st_size, states[part].st_mtime_ns
@@ -89,22 +88,14 @@ def _list_files(folder: Path, ancestry: Sequence[Link] | None, ends: Ends | None
     return Files(readable, [opened[part] for part in texts if part in opened], excluded, ends, gaps, notes)
 
 
-def _checksums(folder: Path, ancestry: Sequence[Link] | None) -> dict[str, int]:
-    return {}
-
-
 @lru_cache(2**15)
 def _footer(
     path: str, size: int, modified: int, checksum: int | None, read_all: bool
 ) -> tuple[tuple[str, ...], bytes] | None:
     """A file's columns and notes, or None if it is damaged. ``size`` and ``modified`` keep the cache fresh."""
+    if checksum is not None and file_list.checksum(Path(path)) != checksum:
+        return None
     with open(path, "rb") as file:
-        if checksum is not None:
-            found = 0
-            while block := file.read(2**20):
-                found = zlib.crc32(block, found)
-            if found != checksum:
-                return None
         try:
             parquet = pq.ParquetFile(file, pre_buffer=False)
             for group in range(parquet.num_row_groups) if read_all else ():

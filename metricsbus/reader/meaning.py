@@ -16,6 +16,7 @@ from metricsbus.reader.files import Files, list_files
 from metricsbus.store import facts, lines
 from metricsbus.store import folder as names
 from metricsbus.store.facts import CorrectRule, DatasetFacts, Ending, Evaluation, Facts, Kind, RewardFunction
+from metricsbus.store.forwarding import current_folder
 
 #: Added to the splits of a script that only evaluated, in a folder that held a run already. Its step is 0 whatever
 #: model it loaded, so under the split's own name it would pass for the run's baseline.
@@ -30,8 +31,7 @@ class Meaning:
         if manifest is not None:
             names.check_format(folder / names.MANIFEST, manifest.format)
         self.folder = folder
-        whole = Path(os.path.abspath(folder))
-        self.name = (whole.parent if whole.name == names.FOLDER else whole).name
+        self.name = output_dir_of(Path(os.path.abspath(folder))).name
         #: Empty in format 1.
         self.config: dict[str, Any] = manifest.config if manifest else {}
         #: None in format 1.
@@ -147,6 +147,13 @@ class Meaning:
     def _read_facts(self, attempt: str) -> Facts:
         found = lines.read_lines(facts.facts_path(self.folder, attempt), Facts, self._notices)
         return facts.merged((line for line, _ in found), Facts(names.FORMAT))
+
+
+def output_dir_of(folder: Path) -> Path:
+    """The folder that a user knows the run by."""
+    if folder.parent.name == names.CONCURRENT and current_folder(folder.parent.parent) == folder:
+        folder = folder.parent.parent
+    return folder.parent if folder.name == names.FOLDER else folder
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -19,6 +19,7 @@ from metricsbus.reader.points import read_points
 from metricsbus.reader.upgrade import keys_of
 from metricsbus.store import folder as names
 from metricsbus.store import journal, lines
+from metricsbus.store.forwarding import current_folder
 from metricsbus.store.parquet import find_images
 from metricsbus.store.parts import list_parts, without_merged
 from metricsbus.store.structure import storable, unpack
@@ -142,6 +143,10 @@ class Run(Meaning):
         self.files = files
         return files
 
+    def table_gaps(self) -> list[str]:
+        """Sentences on what the disk budget kept out of the sampled tables."""
+        return journal.table_gaps(self.folder, self.ancestry or ())
+
     def gaps(self) -> list[str]:
         """Sentences on what the run lacks. Ask after reading it, since some damage shows only then."""
         ancestry: Sequence[names.Link] = self.ancestry or ()
@@ -194,10 +199,10 @@ def find_record(path: str | os.PathLike[str]) -> Path:
         manifest = names.read_manifest(folder)
         has_any = files or manifest or (folder / names.EXAMPLES).is_dir()
         if (manifest and manifest.ancestry) or (folder.name == names.FOLDER and has_any):
-            return folder
+            return current_folder(folder)
         # Other tools write a metrics.jsonl too, so a folder of another name must hold a line of ours.
         if any(next(lines.read_lines(file, lines.Head, Notices()), None) for file in files):
-            return folder
+            return current_folder(folder)
     raise FileNotFoundError(
         f"no metricsbus record in {given}: looked for {given / names.FOLDER / names.METRICS} and "
         f"{given / names.METRICS}. Give the output_dir of a run that has logged with a MetricsBus."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from metricsbus.reader import Run, find_record, open_run
+from metricsbus.reader.meaning import output_dir_of
 from metricsbus.store import folder as names
 from metricsbus.viewer.cache import Cache
 from metricsbus.viewer.curves import Curves
@@ -75,7 +76,7 @@ class RunData:
             "windowEnds": record.window_ends,
             "time": record.time,
             "tables": ["examples"] * run.has_examples + ["samples"] * has_samples,
-            "notes": run.gaps(),
+            "notes": run.gaps() + run.table_gaps(),
         }
 
     def curves(self, key: str, column: str = "") -> list[dict[str, Any]]:
@@ -140,7 +141,7 @@ def open_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunData]:
 
 def _names(folders: list[Path]) -> list[str]:
     """The shortest ends of the paths that tell the runs apart: a report gets passed on, and paths are private."""
-    paths = [(folder.parent if folder.name == names.FOLDER else folder).parts for folder in folders]
+    paths = [output_dir_of(folder).parts for folder in folders]
     found = []
     for path in paths:
         others = [other for other in paths if other is not path]

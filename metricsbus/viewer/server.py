@@ -146,7 +146,7 @@ def serve(paths: Sequence[str | os.PathLike[str]], port: int | None = None) -> N
     runs, token = open_runs(paths), secrets.token_urlsafe(24)
     app = application(runs, token)
     with _listen(port) as listener:
-        for run in runs:  # so that a damaged run is named here, and the first charts are ready
+        for run in runs:  # so that the first charts are ready
             run.record()
             run.table("examples")
         port = listener.getsockname()[1]

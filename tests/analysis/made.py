@@ -4,7 +4,8 @@ import itertools
 
 from metricsbus.cli import main
 from metricsbus.common.entry import Entry, Example
-from metricsbus.store.run import write_run
+from metricsbus.reader import open_run
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import content_of, prompt_id
 
 _GROUPS = itertools.count()
@@ -49,7 +50,7 @@ def example(prompt, step, split, evaluation=None, row=None, **cells):
 
 def run_of(path, groups, **config):
     entries = [Entry(step=1, split="train", time=0.0, metrics={"loss": 1.0})]
-    return write_run(path, config, entries, itertools.chain.from_iterable(groups))
+    return open_run(write_run(path, config, entries, itertools.chain.from_iterable(groups)))
 
 
 def printed(capsys, *arguments):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from metricsbus.analysis.explain import explain
-from metricsbus.store.run import open_run
+from metricsbus.reader import open_run
 from metricsbus.text.content import prompt_id
 from tests.analysis import sources
 from tests.analysis.made import printed, refused
@@ -17,8 +17,8 @@ ROW = {"input": "p", "output": "c", "score": 1.0, "step": 1}
 
 
 def examples(path):
-    with open_run(path).connect() as connection:
-        return connection.sql("FROM examples ORDER BY step, example_id").to_arrow_table().to_pylist()
+    with open_run(path).examples() as stored:
+        return stored.rows(f"FROM {stored.with_text()} ORDER BY step, example_id")
 
 
 def logs(path):

@@ -12,9 +12,10 @@ from datasets import Dataset
 import metricsbus
 from metricsbus.analysis.compare import compare
 from metricsbus.analysis.prompts import prompt_table
-from metricsbus.store.run import open_run
+from metricsbus.reader import open_run
 from tests.analysis import sources
 from tests.analysis.made import printed
+from tests.store import support
 from tests.support import gsm8k
 
 pytestmark = pytest.mark.slow
@@ -92,5 +93,5 @@ def test_tau_bench_conversations(tmp_path, capsys):
     printed(capsys, "import", as_trl(tmp_path / "trl", rows), "--output", run)
     assert groups_by_right(run) == list(enumerate([14, 12, 10, 4, 10]))
     query = "SELECT sum(turns), sum(tool_calls), sum(tool_errors) FROM examples"
-    assert open_run(run).connect().execute(query).fetchall() == [(2454, 1164, 73)]
+    assert support.query(run, query) == [(2454, 1164, 73)]
     works_with_the_other_commands(capsys, run)

@@ -12,8 +12,7 @@ import time
 from pathlib import Path
 
 from metricsbus.analysis.prompts import attempts_at
-from metricsbus.analysis.rounds import Examples
-from metricsbus.store.run import open_run
+from metricsbus.reader import open_run
 from tests.analysis import simulated
 from tests.benchmarks.store import Rollouts
 
@@ -55,7 +54,7 @@ def main(run=None):
         command("import, 80,000 rollouts", "import", dumps, "--output", f"{scratch}/imported")
         for label in ("one history, first call", "one history, again"):  # each opens the run; the first also imports
             started, cpu = time.perf_counter(), time.process_time()
-            attempts = attempts_at(Examples(open_run(run)), prompt)
+            attempts = attempts_at(open_run(run).examples(), prompt)
             seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
             print(f"{label:<28}{seconds:6.2f} s {cpu:6.2f} CPU s, {len(attempts)} attempts")
 

@@ -19,8 +19,9 @@ import numpy as np
 from metricsbus import load_run
 from metricsbus.common.entry import Entry, Example
 from metricsbus.common.notices import Notices
+from metricsbus.reader import open_run
 from metricsbus.store.record import Record
-from metricsbus.store.run import open_run, write_run
+from metricsbus.store.write_run import write_run
 from metricsbus.store.writer import ExampleWriter
 from metricsbus.text.content import Content, prompt_id
 
@@ -161,13 +162,13 @@ def loading(path):
 
 def history(path):
     """Every column of one prompt's rollouts. The time includes opening the run, but not importing DuckDB."""
-    import metricsbus.store.view  # noqa: F401
+    import duckdb  # noqa: F401
 
     wanted = prompt_id(Rollouts().prompts[1234])
 
     def ask():
-        with open_run(path).connect() as connection:
-            return connection.execute("FROM examples WHERE prompt_id = ? ORDER BY step", [wanted]).fetchall()
+        with open_run(path).examples() as examples:
+            return examples.rows(f"FROM {examples.with_text(None, 'prompt_id = $id')} ORDER BY step", id=wanted)
 
     return timed(ask) | {"files": len(list(Path(path, "metricsbus", "examples").iterdir()))}
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from metricsbus.common.entry import Entry, Example
 from metricsbus.common.notices import Notices
+from metricsbus.reader import open_run
 from metricsbus.store.record import Record, Resume
-from metricsbus.store.run import open_run
 from metricsbus.store.writer import ExampleWriter
 from metricsbus.text.content import Content
 
@@ -53,8 +53,13 @@ def file_lines(folder, name="metrics"):
 
 
 def query(run, sql):
-    with open_run(run).connect() as connection:
-        return connection.sql(sql).fetchall()
+    return ask(open_run(run).examples(), sql)
+
+
+def ask(examples, sql):
+    """In `sql`, `examples` has its dataset text."""
+    table = examples.table(f"WITH examples AS {examples.with_text()} FROM ({sql})")
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
 
 @contextmanager

@@ -12,10 +12,11 @@ import pandas as pd
 import pytest
 
 from metricsbus import load_run
-from metricsbus.store.run import open_run, write_run
-from metricsbus.store.view import quoted
+from metricsbus.reader import open_run
+from metricsbus.reader.view import quoted
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import Content, content_of
-from tests.store.support import AWKWARD, add, entry, example, new_writer, query
+from tests.store.support import AWKWARD, add, ask, entry, example, new_writer, query
 
 FORMATS = Path(__file__).parent.parent / "formats"
 CHAT = [
@@ -58,11 +59,10 @@ def test_any_columns_come_back_with_their_values(tmp_path, seed):
 
 def test_a_column_named_like_one_of_ours_gets_another_name_and_nan_is_not_null(tmp_path):
     cells = {"Reward": "theirs", "reward": math.nan, "example_id": 7, "STEP": 8, "mine": math.nan, "kl": None}
-    connection, columns = write_run(tmp_path, {}, [], [example(3, **cells)]).connect_with_columns()
+    examples = open_run(write_run(tmp_path, {}, [], [example(3, **cells)])).examples()
+    columns = examples.columns.values()
     assert [column.name for column in columns] == ["Reward_2", "reward", "example_id_2", "STEP_2", "mine", "kl"]
-    (row,) = connection.sql(
-        f"SELECT step, {', '.join(quoted(column.name) for column in columns)} FROM examples"
-    ).fetchall()
+    (row,) = ask(examples, f"SELECT step, {', '.join(quoted(column.name) for column in columns)} FROM examples")
     assert repr(row) == "(3, 'theirs', nan, 7, 8, nan, None)"
     assert load_run(tmp_path, "examples", columns=["step", "STEP", "example_id_2"]).values.tolist() == [[3, 8, 7]]
 
@@ -71,7 +71,7 @@ def test_a_column_named_like_one_of_ours_gets_another_name_and_nan_is_not_null(t
 def test_a_chat_comes_back_structured_and_its_text_is_stored_once(tmp_path, column):
     chat = content_of(CHAT, str, generated=True)
     chat = Content(chat.text, chat.messages, chat.environment, {"ab": b"jpeg"})
-    run = write_run(tmp_path, {}, [], [example(**{column: chat}), example(**{column: Content("plain")})])
+    run = open_run(write_run(tmp_path, {}, [], [example(**{column: chat}), example(**{column: Content("plain")})]))
     text, structure = query(tmp_path, f'SELECT {column}, "{column}/structure" FROM examples ORDER BY example_id')[0]
     assert run.content(text, structure) == chat and "hold hands" not in structure and "first" not in structure
     frame = load_run(tmp_path, "examples")
@@ -117,7 +117,7 @@ def test_a_write_that_fails_leaves_nothing_and_an_existing_run_is_not_touched(tm
 
 
 def test_a_connection_that_is_dropped_leaves_no_file_open(tmp_path):
-    run = write_run(tmp_path, {}, [], [example(prompt=Content("p"))])
+    run = open_run(write_run(tmp_path, {}, [], [example(prompt=Content("p"))]))
     counts = []
     for _ in range(4):
         query(run.folder, "FROM examples")
@@ -137,7 +137,7 @@ def test_the_manuals_own_queries_run(tmp_path, monkeypatch):
 
 
 def test_a_damaged_file_is_named(tmp_path):
-    (file,) = (write_run(tmp_path, {}, [], [example()]).folder / "examples").iterdir()
+    (file,) = (write_run(tmp_path, {}, [], [example()]) / "examples").iterdir()
     file.write_bytes(file.read_bytes()[:-10])
     with pytest.raises(ValueError, match=f"{file.name} is damaged"):
         load_run(tmp_path, "examples")

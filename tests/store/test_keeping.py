@@ -11,8 +11,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from metricsbus import load_run
+from metricsbus.reader import open_run
 from metricsbus.store import parquet, writer
-from metricsbus.store.run import open_run
 from tests.promises.support import AfterStep
 from tests.store import trainers
 from tests.store.support import file_size_limit

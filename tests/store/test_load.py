@@ -6,7 +6,8 @@ import pytest
 
 from metricsbus import load_run
 from metricsbus.common.entry import Entry, Example, Key
-from metricsbus.store.run import open_run, write_run
+from metricsbus.reader import open_run
+from metricsbus.store.write_run import write_run
 from tests.store.support import AWKWARD, example
 
 ALERT = {"name": "kl_spike", "message": "KL rose to 9 at step 2."}

@@ -10,7 +10,7 @@ from datasets import Dataset
 from PIL import Image
 
 from metricsbus import MetricsBus
-from metricsbus.store.run import open_run
+from metricsbus.reader import open_run
 from metricsbus.text.content import THUMBNAIL_SIDE, prompt_id
 from tests.promises.support import Keeping
 from tests.store.trainers import assert_rows_give_the_logs, examples

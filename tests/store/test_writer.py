@@ -10,13 +10,13 @@ import pytest
 
 from metricsbus import load_run
 from metricsbus.common.notices import Notices
+from metricsbus.reader import open_run
 from metricsbus.store import shard
 from metricsbus.store import writer as writer_module
 from metricsbus.store.record import Record, Resume
-from metricsbus.store.run import open_run
 from metricsbus.store.writer import ExampleWriter
 from metricsbus.text.content import Content
-from tests.store.support import Process, add, example, file_size_limit, new_writer, query
+from tests.store.support import Process, add, ask, example, file_size_limit, new_writer, query
 
 pytestmark = pytest.mark.filterwarnings("error::metricsbus.common.notices.MetricsBusWarning")
 
@@ -52,9 +52,9 @@ def test_files_are_merged_under_an_open_reader_and_stay_few(tmp_path):
         add(writer, example(step, prompt=Content(f"p{step}"), **{f"rewards/{step % 3}": 1.0}))
         writer.checkpoint(step)
         if step == 7:
-            early = open_run(tmp_path).connect()
+            early = open_run(tmp_path).examples()
     writer.close()
-    assert early.sql("SELECT step, prompt FROM examples ORDER BY 1").fetchall() == [(n, f"p{n}") for n in range(1, 8)]
+    assert ask(early, "SELECT step, prompt FROM examples ORDER BY 1") == [(n, f"p{n}") for n in range(1, 8)]
     assert query(tmp_path, "SELECT step, prompt FROM examples ORDER BY 1") == [(n, f"p{n}") for n in range(1, 74)]
     assert query(tmp_path, 'SELECT sum("rewards/0"), sum("rewards/1") FROM examples') == [(24, 25)]
     # 73 is 64 + 8 + 1.

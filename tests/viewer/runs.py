@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from metricsbus.common.entry import Entry, Example, Key
-from metricsbus.store.run import write_run
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import Content, content_of, conversation_counts, prompt_id
 
 ALERT = {"name": "kl_spike", "message": "KL rose to 9 at step 2; <b>lower</b> the learning rate."}

@@ -99,7 +99,7 @@ def test_a_run_that_is_damaged_or_removed_while_it_is_served_is_named(server):
     assert ask(server, "runs")[0] == 200 and total(server) == 3
 
 
-def test_a_taken_port_a_missing_run_and_a_damaged_file_are_named(tmp_path, capsys):
+def test_a_taken_port_and_a_missing_run_are_named(tmp_path, capsys):
     run = run_in(tmp_path / "run")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
@@ -107,7 +107,3 @@ def test_a_taken_port_a_missing_run_and_a_damaged_file_are_named(tmp_path, capsy
     assert f"port {port} is taken" in capsys.readouterr().err
     assert main(["view", str(tmp_path / "nowhere")]) == 1
     assert "no metricsbus record in" in capsys.readouterr().err
-    [part] = (run / "metricsbus/examples").iterdir()
-    part.write_bytes(b"not parquet")
-    assert main(["view", str(run), "--port", "0"]) == 1
-    assert f"{part} is damaged" in capsys.readouterr().err

@@ -12,7 +12,8 @@ from metricsbus.analysis.importing.files import TRL, Batch, Format, Row, find_fi
 from metricsbus.analysis.importing.logs import log_of
 from metricsbus.analysis.importing.rewards import Rewards, choose_rewards, is_finite, number_in, survey
 from metricsbus.common.entry import Entry, Example
-from metricsbus.store.run import find_record, write_run
+from metricsbus.reader import find_record
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import content_of, conversation_counts, is_chat, prompt_id
 from metricsbus.text.redaction import Redactor
 
