@@ -76,7 +76,7 @@ def _copy_state(source: Path, target: Path) -> None:
         state = json.loads(source.read_bytes())
         if state["format"] == 1:
             target.write_text(json.dumps(state | {"rows": []}), encoding="ascii")
-        elif "salt" in state:
+        elif state.get("salt"):
             del state["salt"]
             target.write_text(json.dumps(state), encoding="ascii")
         else:

@@ -25,12 +25,15 @@ class Labeler:
 
     def __init__(self, redact: Callable[[str], str] | None = None) -> None:
         self._redact = redact
-        self.set_salt(_shared_salt())
+        self._salt = _shared_salt()
+        self._cached_label = lru_cache(4096)(self._label)
+        #: For a checkpoint. None until a label has been made: a run without labels has nothing to keep from an upload.
+        self.salt: str | None = None
 
     def set_salt(self, salt: str) -> None:
         """A resumed run takes its checkpoint's, and so keeps its keys."""
-        self.salt = salt
-        self._cached_label = lru_cache(4096)(self._label)
+        self._salt = self.salt = salt
+        self._cached_label.cache_clear()
 
     def __call__(self, value: Any) -> str:
         is_missing = value is None or (isinstance(value, float) and value != value)
@@ -55,6 +58,7 @@ class Labeler:
         return None
 
     def _label(self, text: str) -> str:
+        self.salt = self._salt
         try:
             redacted = Redactor(self._redact)(text)
         except Exception:  # the user's function
@@ -64,7 +68,7 @@ class Labeler:
         return f"{keys.clean(redacted[: keys.MAX_LABEL_LENGTH])}-{self._digest(keys.spelled(text))}"
 
     def _digest(self, label: str) -> str:
-        return hmac.new(self.salt.encode(), label.encode(errors="replace"), "sha256").hexdigest()[:_DIGEST_LENGTH]
+        return hmac.new(self._salt.encode(), label.encode(errors="replace"), "sha256").hexdigest()[:_DIGEST_LENGTH]
 
 
 def _shared_salt() -> str:
