@@ -21,7 +21,7 @@ _NOTICES: WeakKeyDictionary[Any, Notices] = WeakKeyDictionary()
 
 
 @contextmanager
-def text_stays_home(trainer: Any) -> Iterator[None]:
+def uploads_without_text(trainer: Any) -> Iterator[None]:
     """The uploads that the Trainer starts inside this block hold no sample text, even if they run after it."""
     names = vars(transformers.trainer)
     with ExitStack() as stack:
@@ -31,8 +31,11 @@ def text_stays_home(trainer: Any) -> Iterator[None]:
             stack.enter_context(swapped(names, upload_folder=partial(_upload, names["upload_folder"])))
         for callback in trainer.callback_handler.callbacks:
             if _publishes_unasked(callback, trainer.args):
-                stack.enter_context(swapped(vars(callback), on_push_begin=partial(_make_no_space, callback)))
+                stack.enter_context(swapped(vars(callback), on_push_begin=partial(_skip_space, callback)))
         yield
+
+
+text_stays_home = uploads_without_text
 
 
 class _Api:
@@ -66,7 +69,7 @@ def _publishes_unasked(callback: Any, args: Any) -> bool:
     return isinstance(callback, TrackioCallback) and not named
 
 
-def _make_no_space(callback: Any, args: Any, state: Any, *_: Any, **__: Any) -> None:
+def _skip_space(callback: Any, args: Any, state: Any, *_: Any, **__: Any) -> None:
     if state.is_world_process_zero:
         _NOTICES.setdefault(callback, Notices()).warn(
             "trackio",

@@ -42,7 +42,7 @@ class Outputs:
         if (attempt := self._attempts.for_a_log()) is None:
             return None
         step = self._trainer().state.global_step if result is None else result.step
-        entry = _entry(step, split, _plain(logs, self._redacted), result)
+        entry = _entry(step, split, _as_json(logs, self._redacted), result)
         self._attempts.record.write(entry, evaluation_label(attempt, result.evaluation if result else None))
         return entry
 
@@ -70,9 +70,11 @@ class Outputs:
         if entry is not None and self._dispatcher is not None:
             self._dispatcher.send(entry)
 
-    def settle(self) -> None:
+    def wait_for_sinks(self) -> None:
         if self._dispatcher is not None:
             self._dispatcher.settle()
+
+    settle = wait_for_sinks
 
     def close(self) -> None:
         try:
@@ -127,16 +129,16 @@ def _entry(step: int, split: str, metrics: Mapping[str, Any], result: Result | N
     )
 
 
-def _plain(value: Any, redact: Callable[[str], str], depth: int = 0) -> Any:
+def _as_json(value: Any, redact: Callable[[str], str], depth: int = 0) -> Any:
     """A log may hold anything. This gives JSON types, and of any other object its type's name."""
     if value is None or type(value) in (bool, int, float):
         return value
     if type(value) is str:
         return redact(value)
     if depth < 8 and isinstance(value, Mapping):
-        return {str(key): _plain(item, redact, depth + 1) for key, item in value.items()}
+        return {str(key): _as_json(item, redact, depth + 1) for key, item in value.items()}
     if depth < 8 and isinstance(value, list | tuple):
-        return [_plain(item, redact, depth + 1) for item in value]
+        return [_as_json(item, redact, depth + 1) for item in value]
     if depth < 8 and callable(getattr(value, "tolist", None)):
-        return _plain(value.tolist(), redact, depth + 1)
+        return _as_json(value.tolist(), redact, depth + 1)
     return f"<{type(value).__name__}>"

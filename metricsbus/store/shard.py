@@ -25,7 +25,7 @@ FINAL_BYTES = 16 * 2**20
 #: of the ranks, so among more, each goes by its own files alone.
 MAX_SHARING_RANKS = 8
 #: About what Arrow needs to keep track of one array.
-_BYTES_A_COLUMN = 1024
+_BYTES_PER_COLUMN = 1024
 _INSERT = "INSERT OR IGNORE INTO stored SELECT value FROM json_each(?)"
 _DELETE = "DELETE FROM stored WHERE hash IN (SELECT value FROM json_each(?))"
 
@@ -66,7 +66,7 @@ class Shard:
             start, stop = self._ranges[kind] if self._buffers[kind] else (min(batches), 0)
             self._ranges[kind] = min(start, *batches), max(stop, max(batches) + 1)
             self._buffers[kind].append(table)
-            self.buffered_bytes += table.get_total_buffer_size() + _BYTES_A_COLUMN * table.num_columns
+            self.buffered_bytes += table.get_total_buffer_size() + _BYTES_PER_COLUMN * table.num_columns
         self.buffered_rows += len(examples) if directory == EXAMPLES else 0
 
     def flush(self) -> None:
