@@ -56,7 +56,7 @@ def test_it_takes_the_last_evaluation_or_the_step_given(tmp_path, capsys):
     result = compare(f"{tmp_path}/lr@3@0", tmp_path / "lr@3")
     assert (result["difference"], result["a"]["step"], result["b"]["step"], result["b"]["unmatched"]) == (2, 0, 10, 0)
     assert "eval_b" in result["notes"][0]
-    other = compare((run, 0), run, split="eval_b")
+    other = compare((run.folder, 0), run.folder, split="eval_b")
     assert (other["difference"], other["low"], other["worse"]) == (-1, None, 1)
     assert "only at: 0, 10" in refused(capsys, "compare", f"{tmp_path}/lr@3@5", tmp_path / "lr@3")
     assert "too few" in printed(capsys, "compare", f"{tmp_path}/lr@3@0", tmp_path / "lr@3", "--split", "eval_b")
@@ -65,7 +65,7 @@ def test_it_takes_the_last_evaluation_or_the_step_given(tmp_path, capsys):
 def test_training_takes_each_prompts_last_round_and_never_one_round_twice(tmp_path):
     made = [group("p", 1, [9, 9]), group("p", [2, 3], [0, 2]), group("once", 2, [5]), group("p", 4, [4, 4])]
     run = run_of(tmp_path, made)
-    result = compare((run, 2), run)
+    result = compare((run.folder, 2), run.folder)
     assert (result["split"], result["prompts"], result["difference"], result["a"]["unmatched"]) == ("train", 1, 3, 1)
 
 
@@ -96,16 +96,16 @@ def test_only_the_slice_that_moved_is_named(tmp_path, capsys):
 
 def test_pairs_compare_by_accuracy_and_a_lower_loss_is_better(tmp_path):
     run = run_of(tmp_path / "dpo", [pair(p, step, m, "eval") for p, step, m in [("p", 1, -1.0), ("p", 2, 5.0)]])
-    result = compare((run, 1), run)
+    result = compare((run.folder, 1), run.folder)
     (flipped,) = result["flipped"]
     assert (result["metric"], result["difference"]) == ("accuracy", 1)
     assert (flipped["a"]["answer"], flipped["b"]["answer"]) == ("bad", "good")
-    assert compare((run, 1), run, metric="margin")["difference"] == 6
+    assert compare((run.folder, 1), run.folder, metric="margin")["difference"] == 6
     run = run_of(tmp_path / "sft", [[example("p", step, "eval", loss=3.0 - step)] for step in (1, 2)])
-    assert {"metric": "loss", "difference": -1, "better": 1}.items() <= compare((run, 1), run).items()
+    assert {"metric": "loss", "difference": -1, "better": 1}.items() <= compare((run.folder, 1), run.folder).items()
     made = [[example("p", step, "eval", reward=1.5 - step, label=False)] for step in (1, 2)]
     run = run_of(tmp_path / "kto", made, method="kto")
-    assert {"metric": "accuracy", "better": 1}.items() <= compare((run, 1), run).items()
+    assert {"metric": "accuracy", "better": 1}.items() <= compare((run.folder, 1), run.folder).items()
 
 
 def test_metrics_by_name_and_how_the_configs_differ(tmp_path):
