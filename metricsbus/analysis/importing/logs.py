@@ -1,4 +1,4 @@
-"""The log of one imported step, under the keys that training uses."""
+"""The log of some imported or rescored groups, under the keys that training uses."""
 
 import math
 from collections import defaultdict
@@ -20,8 +20,7 @@ Measured = dict[str, tuple[float, int]]
 
 def log_of(groups: Sequence[Group], weights: Mapping[str, float], time: float) -> Entry:
     step, split = groups[0][0].step, groups[0][0].split
-    measured = _rewards(groups, weights) | _outcomes(groups)
-    measured |= _shares(groups, weights) if split == "train" else _pass_rates(groups)
+    measured = measure_groups(groups, weights)
     prefix = "" if split == "train" else f"{split}_"
     return Entry(
         step=step,
@@ -30,8 +29,14 @@ def log_of(groups: Sequence[Group], weights: Mapping[str, float], time: float) -
         metrics={prefix + key: float(value) for key, (value, _) in measured.items()},
         counts={prefix + key: count for key, (_, count) in measured.items()},
         exactness={prefix + key: "exact" for key in measured},
-        samples=_samples(groups),
+        samples=sample_rows(sample_groups(groups)),
     )
+
+
+def measure_groups(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
+    """By key, without the split's prefix."""
+    measured = _rewards(groups, weights) | _outcomes(groups)
+    return measured | (_shares(groups, weights) if groups[0][0].split == "train" else _pass_rates(groups))
 
 
 def _finite(examples: Sequence[Example], name: str) -> list[float]:
@@ -97,16 +102,28 @@ def _shares(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
     return {f"rewards/{name}/share": (signal[name] / whole, count) for name in weights} if whole else {}
 
 
-def _samples(groups: Sequence[Group]) -> list[dict[str, Any]]:
+def sample_groups(groups: Sequence[Group]) -> list[Group]:
     """Whole groups: those with the best and the worst completion, then a draw that is the same at every step."""
     drawn = sorted(groups, key=lambda group: group[0].prompt_id or "")
     best = max(drawn, key=lambda group: max(_finite(group, "reward"), default=-math.inf))
     worst = min(drawn, key=lambda group: min(_finite(group, "reward"), default=math.inf))
-    kept: list[Example] = []
+    kept: list[Group] = []
+    count = 0
     for group in {id(group): group for group in [best, worst, *drawn]}.values():
-        if not kept or len(kept) + len(group) <= _MAX_SAMPLES:
-            kept += group[:_MAX_SAMPLES]
-    return [{name: _shown(cell) for name, cell in example.cells.items()} for example in kept]
+        if not kept or count + len(group) <= _MAX_SAMPLES:
+            kept.append(group[:_MAX_SAMPLES])
+            count += len(group)
+    return kept
+
+
+def sample_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """The dataset's columns, which may hold the answers, go in no table."""
+    return [
+        {"prompt_id": example.prompt_id}
+        | {name: _shown(cell) for name, cell in example.cells.items() if example.roles.get(name) != "dataset"}
+        for group in groups
+        for example in group
+    ]
 
 
 def _shown(cell: Any) -> Any:
