@@ -13,9 +13,11 @@ REDACTED = "<REDACTED>"
 
 #: The backslash of an escape, in text that was escaped up to three times.
 _BACKSLASH = r"\\{1,4}"
-#: A terminal's control sequence, raw or escaped. A colour code may also have lost its escape character.
+_AFTER_ESCAPE = r"(?:(?:\[|%5[bB])(?:[0-9;?]|%3[bB]){0,32}[A-Za-z]|\(B)"
+#: A terminal's control sequence: raw, escaped, URL-encoded, or a colour code that has lost its escape character.
+#: Each alternative starts with one fixed character, which makes a search several times faster.
 _COLOUR = (
-    rf"(?:(?:\x1b|{_BACKSLASH}(?:x1[bB]|u001[bB]|0?33|e)|%1[bB])(?:(?:\[|%5[bB])(?:[0-9;?]|%3[bB]){{0,32}}[A-Za-z]|\(B)"
+    rf"(?:\x1b{_AFTER_ESCAPE}|\\\\{{0,3}}(?:x1[bB]|u001[bB]|0?33|e){_AFTER_ESCAPE}|%1[bB]{_AFTER_ESCAPE}"
     r"|\[[0-9;]{1,32}m)"
 )
 #: Tools such as grep colour a part of a word.
@@ -81,8 +83,9 @@ class Redactor:
         for secret, hint in self._secrets:
             if hint in searched:
                 text = _secret_pattern(secret).sub(rf"\1{REDACTED}", text)
-        for start in _TOKEN_STARTS:
-            if start in searched:
+        for start, (characters, least) in _TOKEN_STARTS.items():
+            # Ordinary words such as "task-" hold a start too, and the whole pattern is slow.
+            if start in searched and re.search(f"{start}[{characters}]{{{least}}}", searched):
                 text = _token_pattern(start).sub(rf"\1{REDACTED}", text)
         return _PRIVATE_KEY.sub(REDACTED, text)
 
