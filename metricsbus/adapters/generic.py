@@ -9,7 +9,6 @@ from torch import Tensor
 
 from metricsbus.adapters.protocol import Adapter
 from metricsbus.collecting.collector import Collector
-from metricsbus.common.reward_columns import named_columns
 from metricsbus.common.swapping import Wrapper
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import Batch, count_rows
@@ -43,9 +42,6 @@ class Generic:
         self.unlogged: set[str] = set()
         #: Whether nobody needs the trainer's own values for all ranks. It is the same on all of them.
         self.may_stay_local = False
-        functions = getattr(trainer, "reward_funcs", None)
-        for function in functions if isinstance(functions, list | tuple) else [functions]:
-            self.collector.setup.add_reward_columns(named_columns(function))
 
     @classmethod
     def fits(cls, trainer: Any) -> bool:

@@ -38,7 +38,7 @@ class ExampleSender:
     def open(self, attempt: Attempt | None) -> None:
         """With no attempt, this rank keeps nothing."""
         early, self._early = self._early, []
-        if attempt is None:
+        if attempt is None or not attempt.can_rename:
             self.keep = None
         elif self.keep is not None:
             shard, shards = self._ranks.shard, self._ranks.shards

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from metricsbus.collecting.fallbacks import Fallbacks
 from metricsbus.common.notices import Notices
 from metricsbus.measures import rows as table
 from metricsbus.measures.declared import DIAGNOSTICS, measure
@@ -21,6 +22,7 @@ from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.open_rows import OpenRows
 from metricsbus.recording.rows import Rows
 from metricsbus.recording.window import Stat, Window
+from metricsbus.text.labels import Labeler
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Setup:
     reward_columns: tuple[str, ...] = ()
     #: Added to the ids of training's groups, which keeps them apart from those before a resume.
     group_offset: int = 0
+    label: Labeler = field(default_factory=Labeler)
 
     def add_reward_columns(self, names: Iterable[str]) -> None:
         self.reward_columns = tuple(dict.fromkeys([*self.reward_columns, *names]))
@@ -79,10 +82,11 @@ class Collector:
         #: In an evaluation: the parts of the running microbatch's loss.
         self.losses: list[Stat] = []
         self.wants_rows = bool(setup.max_samples or setup.stores)
+        self.fallbacks = Fallbacks()
         self._unbatched = 0
 
     def _new_window(self) -> Window:
-        return Window(self.setup.slice_by, column_may_lack=self.setup.checks_columns)
+        return Window(self.setup.slice_by, column_may_lack=self.setup.checks_columns, label=self.setup.label)
 
     def end_window(self) -> Window:
         window, self.window = self.window, self._new_window()
@@ -124,12 +128,15 @@ class Collector:
     @torch.inference_mode()
     def observe(self, seen: Observation) -> None:
         """Measure it, and keep its rows. Its tensors have no graph, and nobody changes them afterwards."""
+        for earlier in self.fallbacks.before(seen):
+            self.observe(earlier)
         seen = self._with_examples(seen)
         # All of it is worked out before any of it is kept, so that an error leaves nothing half done.
         stats = list(measure(seen, self.setup.diagnostics, self.evaluating))
         rows = table.rows(seen) if self.wants_rows else None
         for stat in stats:
-            self.window.add(stat)
+            if stat.name not in self.window.user_keys:
+                self.window.add(stat)
         if self.evaluating:
             self.losses += [stat for stat in stats if stat.name in (LOSS, TOKEN_LOSS)]
         if self.heard is not None:
@@ -145,6 +152,12 @@ class Collector:
             tokens = table.on_host(seen.tokens, kl=seen.kl) if isinstance(seen, PolicyUpdate) else None
             self.rows.use(seen.examples.ids, tokens, self.step)
 
+    def observe_fallbacks(self) -> None:
+        """Call this at the end of a microbatch, before its rows are finished."""
+        for seen in self.fallbacks.take_all():
+            self.observe(seen)
+        self.fallbacks.reset()
+
     def add_rows(self, rows: Rows, batch: Batch) -> None:
         if not batch.real:
             return
@@ -158,16 +171,19 @@ class Collector:
         if setup.stores and (indices := batch.columns.indices) is not None:
             rows.stored["dataset_row"] = Listed([indices[row] for row in batch.rows])
         if setup.stores and setup.slice_by is not None and batch.columns.has(setup.slice_by):
-            rows.stored["slice"] = Listed(batch.labels(setup.slice_by))
+            rows.stored["slice"] = Listed(batch.labels(setup.slice_by, setup.label))
         self.rows.add(rows, self.step)
 
     def _with_examples(self, seen: Observation) -> Observation:
         batch = seen.batch or (self.unbatched if isinstance(seen, QueuedRollouts) else self.examples)(len(seen))
         if (tokens := getattr(seen, "tokens", None)) is not None:
             batch = batch.laid_out(tokens.layout)
+        added: dict[str, Any] = {"batch": batch}
+        if isinstance(seen, Completions):
+            added["label"] = self.setup.label
         if not isinstance(seen, GroupRewards):
-            return replace(seen, batch=batch)
-        judged = replace(seen, batch=batch, correct=self.setup.correct)
+            return replace(seen, **added)
+        judged = replace(seen, correct=self.setup.correct, **added)
         try:
             judged.verdicts  # noqa: B018  This runs the user's function.
         except CorrectError as error:

@@ -130,6 +130,7 @@ class Recorder:
         if self is IDLE:
             return Logs()
         collector = self._collectors[-1]
+        collector.observe_fallbacks()
         setup, rows = collector.setup, self._renderer.redacted(collector.rows.end_window(0).rows())
         parcels = exchange(Parcel([collector.end_window().table()], rows), setup.ranks, setup.max_samples)
         logs = finish(Table.merge(parcel.tables[0] for parcel in parcels), setup.diagnostics, setup.notices)
@@ -147,6 +148,7 @@ class Recorder:
             for data, collector.batch in follower():
                 self._position = follower.position
                 yield data
+                collector.observe_fallbacks()
                 collector.rows.end_microbatch(0)
 
     def _record(

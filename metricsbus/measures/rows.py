@@ -55,7 +55,8 @@ class _Texts:
         self.tokens = None if seen.tokens is None else on_host(seen.tokens)
         #: Each sequence's log-ratio, where the reference's log-probs were worked out beforehand, as sums.
         self._logratios = None
-        if isinstance(seen, Pairs | Unpaired) and seen.tokens is not None and seen.tokens.ref_logprobs is None:
+        lacks_reference = seen.tokens is not None and seen.tokens.ref_logprobs is None
+        if isinstance(seen, Pairs | Unpaired) and lacks_reference and seen.ref_logps is not None:
             self._logratios = Numbers(seen.logps - seen.ref_logps)
         self._max_length, self._prompt, self._images = (
             seen.max_length,
@@ -289,6 +290,8 @@ def _rewards(seen: GroupRewards) -> Rows:
         **{f"rewards/{name}": Numbers(values, nan_is_missing=True) for name, values in seen.by_function.items()},
         "advantage": Numbers(seen.advantages),
     }
+    if not seen.has_advantages:
+        del columns["advantage"]
     # NaN sorts last, so both ends are NaN only for a group of Nones.
     low = seen.per_group(seen.all_totals, lambda groups: groups.sort(1).values[:, 0])
     high = seen.per_group(seen.all_totals, lambda groups: groups.nan_to_num(-torch.inf).amax(1)).maximum(low)

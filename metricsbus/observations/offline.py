@@ -30,8 +30,10 @@ class Pairs(Sequences):
 
     #: ``[2 * pairs]``: each completion's log-prob under the policy, and under the reference.
     logps: Tensor
-    ref_logps: Tensor
-    beta: float
+    #: None without a reference. A side's reward is then beta times its mean log-prob per token, as in SimPO.
+    ref_logps: Tensor | None
+    #: None for a hand-written loss: rows then show rewards at a beta of 1, and no ``rewards/`` key is logged.
+    beta: float | None
     #: ``[pairs]``. It makes ``eval_loss`` exact.
     losses: Tensor | None = None
     #: The weight in the loss of the chosen tokens' mean negative log-prob.
@@ -48,7 +50,12 @@ class Pairs(Sequences):
     @cached_property
     def rewards(self) -> tuple[Tensor, ...]:
         """Of the chosen, and of the rejected."""
-        return (self.beta * (self.logps - self.ref_logps)).chunk(2)
+        if self.ref_logps is None:
+            assert self.lengths is not None
+            gains = self.logps / self.lengths.clamp(min=1)
+        else:
+            gains = self.logps - self.ref_logps
+        return (gains if self.beta is None else self.beta * gains).chunk(2)
 
     @cached_property
     def margins(self) -> Tensor:
@@ -62,6 +69,16 @@ class Pairs(Sequences):
     @cached_property
     def length_gaps(self) -> Tensor | None:
         return None if self.lengths is None else torch.sub(*self.lengths.chunk(2))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnscoredPairs(Sequences):
+    """Pairs as they were collated, for a loss that shows nothing. So ``tokens.logprobs`` is empty."""
+
+    tokens: Scored
+
+    def __len__(self) -> int:
+        return len(self.tokens.layout) // 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -14,6 +14,7 @@ from metricsbus.observations.correct import Correct, judge
 from metricsbus.observations.offline import Pairs
 from metricsbus.observations.tokens import Scored
 from metricsbus.tensors.devices import send
+from metricsbus.text import keys
 from metricsbus.text.content import ToolCall, is_chat, tool_calls
 
 
@@ -23,7 +24,7 @@ class Completions(Observation):
 
     about = "rollouts"
 
-    #: Text or chats, one for each completion.
+    #: Text or chats, one for each completion. One that is None is decoded from its ids.
     prompts: Sequence[Any]
     completions: Sequence[Any]
     completion_ids: Sequence[Sequence[int]]
@@ -37,6 +38,8 @@ class Completions(Observation):
     tools: Collection[str] | None = None
     #: Further table columns.
     extras: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    #: Turns a tool's name into part of a key.
+    label: Callable[[str], str] = keys.spelled
 
     def __post_init__(self) -> None:
         names = ("prompts", "completions", "truncated", "prompt_ids", "written")
@@ -80,6 +83,8 @@ class GroupRewards(Observation):
     advantages_follow_totals: bool = True
     flat: Tensor | None = None
     correct: Correct = None
+    #: False if the trainer works out its own. ``advantages`` are then the rewards less their group's mean.
+    has_advantages: bool = True
 
     def __post_init__(self) -> None:
         count = len(next(iter(self.rewards.values()), ()))
@@ -239,6 +244,8 @@ class OnlinePairs(Pairs):
     """Pairs that the policy wrote itself. The tensors are ``[2 * pairs]``, the chosen first."""
 
     prompts: Sequence[Any]
+    ref_logps: Tensor
+    beta: float
     #: What the reward functions gave; NaN for None.
     scores: Tensor
     finished: Tensor

@@ -33,6 +33,11 @@ class Sketches:
         #: ``[2, n]``: buckets, which may repeat, and their weights.
         self._entries: dict[tuple[str, torch.device], Tensor] = {}
 
+    def copy(self) -> "Sketches":
+        other = Sketches()
+        other._entries = dict(self._entries)
+        return other
+
     def add(self, values: Tensor, weights: Tensor, spans: Sequence[tuple[str, slice]]) -> None:
         if not spans:
             return

@@ -1,5 +1,6 @@
 """One rank's values since the last log. The window alone leaves out filler and applies slices."""
 
+import copy
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from metricsbus.recording.sketch import SKETCHED, Sketches
 from metricsbus.recording.statistics import Name, Table, as_states, merge, merge_named
 from metricsbus.tensors.devices import CPU, float64_device
 from metricsbus.text import keys
+from metricsbus.text.labels import Labeler
 
 MAX_KEYS = 10_000
 #: Values are reduced once this many are held. A call counts as ``CALL_COST`` values, for its Python objects.
@@ -45,10 +47,14 @@ class Stat(NamedTuple):
 class Window:
     """Values are held as they come and reduced together, on their own device."""
 
-    def __init__(self, slice_by: str | None = None, column_may_lack: bool = False) -> None:
+    def __init__(
+        self, slice_by: str | None = None, column_may_lack: bool = False, label: Labeler | None = None
+    ) -> None:
         """With ``column_may_lack``, a batch without the ``slice_by`` column gets no slices instead of an error."""
-        self.slice_by, self._column_may_lack = slice_by, column_may_lack
+        self.slice_by, self._column_may_lack, self._label = slice_by, column_may_lack, label
         self.reductions: dict[str, str] = {}
+        #: The keys that the user recorded first. Our values of the same name stay out.
+        self.user_keys: set[str] = set()
         #: By name, device and dtypes: values, or pairs of values and weights. Only like is joined with like, which
         #: keeps every digit: int64 beside float32 would become float32.
         self.streams: dict[tuple[str, torch.device, torch.dtype, torch.dtype | None], list[Any]] = {}
@@ -67,6 +73,8 @@ class Window:
             raise ValueError(
                 f"{name!r} is past the limit of {MAX_KEYS} keys a log; to split by a value, use slice_by=."
             )
+        if name not in self.reductions:
+            self.user_keys.add(name)
         if (known := self.reductions.setdefault(name, reduction)) != reduction:
             raise ValueError(f"{name!r} was recorded with {known}(); give {reduction}() a key of its own.")
 
@@ -114,6 +122,23 @@ class Window:
         marks = frozenset(self._reweighted), frozenset(self._overflowed | overflowed)
         return Table(dict(self.reductions), names, states.numpy(), self._sketches.read(), *marks)
 
+    def snapshot(self) -> "Window":
+        """What it holds so far, with no read from a device. The two share tensors, which nobody changes."""
+        other = copy.copy(self)
+        for name in (
+            "reductions",
+            "user_keys",
+            "_reweighted",
+            "_sliced",
+            "_numbers",
+            "_states",
+            "_overflowed",
+            "_sketches",
+        ):
+            vars(other)[name] = vars(self)[name].copy()
+        other.streams = dict(zip(self.streams, map(list, self.streams.values()), strict=True))
+        return other
+
     def _scalar_weight(self, name: str, batch: Batch, weighted: bool) -> int:
         """A scalar stands for its whole batch, so filler cannot be taken out of it."""
         averaged = self.reductions[name] not in ("sum", "min", "max")
@@ -128,11 +153,11 @@ class Window:
         if stat.slice_by is not None:
             if unsliceable:
                 raise ValueError(f"{key!r}: slice_by needs a value for each example, and does not go with histogram().")
-            return alignment.slices(key, stat.values, stat.batch, stat.slice_by)
+            return alignment.slices(key, stat.values, stat.batch, stat.slice_by, self._label)
         assert self.slice_by is not None
         if unsliceable or stat.batch is None or (self._column_may_lack and not stat.batch.columns.has(self.slice_by)):
             return None
-        return alignment.slices(key, stat.values, stat.batch, self.slice_by)
+        return alignment.slices(key, stat.values, stat.batch, self.slice_by, self._label)
 
     def _count(self, values: int) -> None:
         self._held += CALL_COST + values

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from metricsbus.common.entry import Example
 from metricsbus.common.notices import Notices
 from metricsbus.store.attempt import Attempt
-from metricsbus.store.budget import bytes_used
 from metricsbus.store.folder import EXAMPLES, FORMAT, UNUSED
 from metricsbus.store.journal import Event, Journal
 from metricsbus.store.rewind import claim, rewind
@@ -167,7 +166,7 @@ class ExampleWriter:
         if flush.checkpoint is not None:
             self._files.note(flush.checkpoint)
             flush.done.set()
-        self._files.merge()
+        self._files.merge(closing=flush.checkpoint is None)
         with self._changed:
             self._running = flush.checkpoint is not None or bool(self._queue)
             flush.done.set()
@@ -204,7 +203,7 @@ class _Files:
         try:
             if claim(self._attempt):
                 rewind(self._attempt)
-            self._allowance = (self._budget_bytes - bytes_used(self._attempt)) / self._ranks
+            self._allowance = (self._budget_bytes - self._attempt.reserved_bytes) / self._ranks
         except Exception as error:
             self.warnings.setdefault("disk", f"cannot prepare {self._attempt.folder} for examples ({error}).")
 
@@ -259,7 +258,7 @@ class _Files:
             ancestry = self._attempt.manifest.ancestry
             # A fresh run may keep an evaluation and set aside all before it, so an evaluation stores its own texts.
             attempts = {link.attempt for link in (ancestry if ancestry[-1].trained else ancestry[-1:])}
-            self._shard = Shard(self._attempt.folder, self._attempt.id, self._rank, attempts)
+            self._shard = Shard(self._attempt.folder, self._attempt.id, self._rank, attempts, self._ranks)
         return self._shard
 
     def _stop_text(self, batch: int, step: int) -> None:
@@ -288,9 +287,9 @@ class _Files:
                 self.note(Event(FORMAT, self._last_batch, lost=rows, why="the disk refused them"))
             return False
 
-    def merge(self) -> None:
+    def merge(self, closing: bool = False) -> None:
         if self._shard is not None:
-            self._shard.merge()
+            self._shard.merge(closing)
 
 
 def _rough_size(example: Example) -> int:

@@ -128,7 +128,7 @@ def stored(out, directory):
 
 
 @pytest.mark.trl_latest
-@pytest.mark.parametrize("name", ["grpo", "rloo", "online_dpo"])
+@pytest.mark.parametrize("name", ["grpo", "rloo", "online_dpo", "bundled grpo", "bundled online_dpo"])
 def test_named_columns_are_stored_once_and_shown_nowhere(name, tmp_path, capsys):
     recipe = recipes.RECIPES[name.removeprefix("bundled ")]
     if name.startswith("bundled"):
