@@ -54,7 +54,7 @@ class Batches:
     def remove_unused_columns(self, remove: Method, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         reduced = remove(dataset, *args, **kwargs)
         if reduced is not dataset:
-            self._session.learned.whole_datasets[reduced] = dataset
+            self._session.traits.full_datasets[reduced] = dataset
         return reduced
 
     def get_batch_samples(self, fetch: Method, iterator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,8 +69,8 @@ class Batches:
         self._trainer.callback_handler.eval_dataloader = loader  # other callbacks get the real one
         collector = self._session.collectors[-1]
         for number, (data, collector.batch) in enumerate(self._follower(loader)()):
-            if number == 1:  # the ranks have just gathered their losses, so they are all here
-                self._session.attempts.meet()
+            if number:  # the ranks have just gathered their losses
+                self._session.attempts.check_ranks()
             yield data
         collector.batch = None
 
@@ -88,13 +88,13 @@ class Batches:
     def dataset_of(self, loader: Any) -> Any:
         """With the columns that the trainer has dropped."""
         dataset = getattr(getattr(loader, "base_dataloader", loader), "dataset", None)
-        wholes = self._session.learned.whole_datasets.items()
-        return next((whole for reduced, whole in wholes if reduced is dataset), dataset)
+        pairs = self._session.traits.full_datasets.items()
+        return next((full for reduced, full in pairs if reduced is dataset), dataset)
 
     def _follower(self, loader: Any) -> Follower:
-        session, whole = self._session, self.dataset_of(loader)
+        session, full = self._session, self.dataset_of(loader)
         pad_token_id, setup = getattr(self._adapter.tokenizer, "pad_token_id", None), session.setup
-        return Follower(loader, setup.ranks, setup.notices, pad_token_id, whole, _users_columns(setup))
+        return Follower(loader, setup.ranks, setup.notices, pad_token_id, full, _users_columns(setup))
 
     def _training_pass(self, loader: Any, iterator: Iterator[Any]) -> Iterator[Any]:
         self._fetched.clear()
@@ -119,16 +119,17 @@ class Batches:
         collector.heard, collector.losses, collector.in_microbatch = [] if is_checked else None, [], True
         weight = 1 if batch is None else batch.real
         try:
-            with self._values.microbatch(phase.tally, weight) as theirs, collector.clock.span(MICROBATCH):
+            with self._values.microbatch(phase.tally, weight) as stock, collector.clock.span(MICROBATCH):
                 result = step(*args, **kwargs)
+                collector.observe_fallbacks()
         finally:
-            heard, collector.heard = collector.heard, None
+            observations, collector.heard = collector.heard, None
             adapter.may_stay_local = collector.in_microbatch = False
         loss = result[0] if phase.evaluating and isinstance(result, tuple | list) else result
         if isinstance(loss, Tensor):
             phase.note_loss(loss)
-        if heard:
-            session.facts.note_observations(heard)
-            phase.probe = session.check.probe(heard, theirs, adapter)
-        session.examples.add(collector.rows.end_microbatch(collector.step), phase.split, phase.evaluation)
+        if observations:
+            session.facts.note_observations(observations)
+            phase.probe = session.check.probe(observations, stock, adapter)
+        session.store_rows(collector.rows.end_microbatch(collector.step))
         return result

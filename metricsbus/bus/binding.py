@@ -42,13 +42,13 @@ class Binding:
     def __init__(self, trainer: Any, session: Session) -> None:
         self._trainer, self._session = trainer, session
         self._adapter = choose(trainer, session.settings.adapter, session.collectors, session.check.failures)
-        self._values = TrainerValues(trainer, self._adapter, session.learned.not_means, session.settings.audit)
+        self._values = TrainerValues(trainer, self._adapter, session.traits.not_means, session.settings.audit)
         self._batches = Batches(trainer, session, self._adapter, self._values)
         self._pooling = Pooling()
         self._stack = ExitStack()
         #: The checkpoint to resume from, while the training loop runs.
         self._checkpoint: Any = None
-        self._is_scheduled = self._log_is_due = self._epoch_has_ended = False
+        self._is_scheduled = self._log_is_due = self._epoch_has_ended = self._is_in_callback = False
         #: The window that the running ``log`` call ends or reports.
         self._being_logged: Result | None = None
         #: The trainer's own keys in the log that we added at the end of training.
@@ -62,7 +62,7 @@ class Binding:
             stack.enter_context(made_current(session.recorder, session.collectors))
             check_columns(trainer, session.setup)
             stack.enter_context(wrapped(trainer, **self._adapter.wrappers()))
-            own = {
+            methods = {
                 "log": self._outermost_log,
                 "get_batch_samples": batches.get_batch_samples,
                 "training_step": batches.training_step,
@@ -71,10 +71,11 @@ class Binding:
                 "_maybe_log_save_evaluate": self._maybe_log_save_evaluate,
                 "_save_checkpoint": self._save_checkpoint,
             }
-            stack.enter_context(wrapped(trainer, **own))
+            stack.enter_context(wrapped(trainer, **methods))
             # These come before or after all callbacks, wherever the bus stands among them.
             events = {
                 "on_train_begin": self._on_train_begin,
+                "on_step_begin": self._on_step_begin,
                 "on_step_end": self._on_step_end,
                 "on_epoch_end": self._on_epoch_end,
                 "on_log": self._on_log,
@@ -116,7 +117,7 @@ class Binding:
         with wrapped(self._trainer, compute_metrics=compute_metrics):
             return self._evaluated(loop, args, kwargs, is_stock=True, users_keys=users_keys)
 
-    def own_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def subclass_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         """A subclass's. If it calls another loop, that one is the evaluation."""
         return self._evaluated(loop, args, kwargs, is_stock=False)
 
@@ -142,8 +143,12 @@ class Binding:
             self._stack.enter_context(timing(self._trainer, lambda: self._session.collectors[-1].clock))
         return event(*args, **kwargs)
 
+    def _on_step_begin(self, event: Method, *args: Any, **kwargs: Any) -> Any:
+        self._session.begin_step()
+        return event(*args, **kwargs)
+
     def _on_step_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
-        self._session.attempts.meet()
+        self._session.end_step()
         return event(*args, **kwargs)
 
     def _on_epoch_end(self, event: Method, *args: Any, **kwargs: Any) -> Any:
@@ -156,18 +161,32 @@ class Binding:
         # The last partial window is logged after the last step's checkpoint, which so holds it still open.
         is_last = epoch_has_ended and control.should_training_stop and trainer.args.logging_strategy != "no"
         control.should_log |= is_last
+        if not (control.should_log or control.should_evaluate or control.should_save):
+            self._last_values = {}
+            return method(*args, **kwargs)
         self._log_is_due = control.should_log and trainer.state.global_step > trainer._globalstep_last_logged  # noqa: SLF001
         if self._log_is_due:  # Online DPO empties its lists before it calls log()
             self._values.note(self._session.phase.tally)
             self._values.copy_lists()
         self._is_scheduled = True
         try:
-            with self._session.collectors[-1].clock.span(SYNC) if self._log_is_due else nullcontext():
+            with (
+                self._session.collectors[-1].clock.span(SYNC) if self._log_is_due else nullcontext(),
+                wrapped(trainer.callback_handler, call_event=self._in_callbacks),
+            ):
                 return method(*args, **kwargs)
         finally:
             self._is_scheduled = self._log_is_due = False
             if not is_last:
                 self._last_values = {}
+
+    def _in_callbacks(self, call: Method, *args: Any, **kwargs: Any) -> Any:
+        """A callback may save on some ranks only."""
+        outer, self._is_in_callback = self._is_in_callback, True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._is_in_callback = outer
 
     def _outermost_log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Before a subclass's ``log``, which so sees the exact values."""
@@ -183,20 +202,23 @@ class Binding:
         outer, self._being_logged = self._being_logged, result
         self._values.note_given(logs if result is None else result.offered)
         try:
-            return log(logs, *args, **kwargs)
+            returned = log(logs, *args, **kwargs)
         finally:
             self._being_logged = outer
             self._values.forget_copies()
+        if result is not None and result.evaluating:  # only now, so that no tracker sees the unredacted key
+            session.setup.label.add_alias(logs, self._trainer.args.metric_for_best_model)
+        return returned
 
     def trainer_log(self, log: Method, /, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """``Trainer.log`` itself: after TRL has put its own values in, and before anybody has read them."""
         if (result := self._being_logged) is None:
             self._values.keep_for_the_window(logs, self._session.phase.tally)
         else:
-            theirs = self._values.settle(logs, result)
-            self._session.learned.added_keys -= theirs
+            stock = self._values.merge_into(logs, result)
+            self._session.traits.added_keys -= stock
             if self._is_scheduled and not result.evaluating:
-                self._last_values = {key: logs[key] for key in theirs if key in logs}
+                self._last_values = {key: logs[key] for key in stock if key in logs}
         return log(logs, *args, **kwargs)
 
     def _on_log(self, event: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
@@ -211,12 +233,13 @@ class Binding:
 
     def _after_our_writes(self, event: Method, *args: Any, **kwargs: Any) -> Any:
         """The Trainer's reporters share their writers with our sinks."""
-        self._session.outputs.settle()
+        self._session.outputs.wait_for_sinks()
         return event(*args, **kwargs)
 
     def _save_checkpoint(self, save: Method, *args: Any, **kwargs: Any) -> Any:
         # Ours goes first, so that a checkpoint which the Trainer can resume from has it.
-        folder = self._session.save(all_ranks_are_here=self._is_scheduled)
+        is_scheduled_save = self._is_scheduled and self._trainer.control.should_save and not self._is_in_callback
+        folder = self._session.save(all_ranks_are_here=is_scheduled_save)
         result = save(*args, **kwargs)
         self._session.facts.add_checkpoint(self._trainer.state.global_step, folder)
         return result

@@ -1,12 +1,17 @@
-"""The bus's file in a checkpoint. It holds merged state only, so any number of ranks can take it up, and no text."""
+"""The bus's files in a checkpoint. Any number of ranks can resume from them, and they hold no text.
+
+One file has the merged state. Where a callback saves, the ranks may not all be there to merge theirs, so each adds a
+file with its values since the last exchange.
+"""
 
 import base64
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +26,7 @@ FORMAT = 3
 NAME = "metricsbus_state.json"
 #: More than any run numbers between two resumes.
 _GROUPS_A_STEP = 10**9
+_DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 @dataclass
@@ -41,6 +47,14 @@ class Totals:
         return Totals(self.tokens, position, group_size, step * _GROUPS_A_STEP)
 
 
+class RankFiles(NamedTuple):
+    """Tells the ranks' files from those of an earlier checkpoint at the same step."""
+
+    #: They hold what came after this step.
+    since: int
+    count: int
+
+
 @dataclass
 class Saved:
     time: float
@@ -51,6 +65,9 @@ class Saved:
     distrusted: set[str]
     #: Which logs come before the checkpoint. Format 1 has none.
     ancestry: Any
+    rank_files: RankFiles | None
+    #: That of the digests in redacted slice keys.
+    salt: str | None
 
 
 def save(saved: Saved, folder: Path, keep_rows: Callable[[Any], str | None], notices: Notices) -> None:
@@ -67,14 +84,44 @@ def save(saved: Saved, folder: Path, keep_rows: Callable[[Any], str | None], not
         "alerts": saved.alerts.state(),
         "distrusted": sorted(saved.distrusted),
         "ancestry": saved.ancestry,
+        "rank_files": saved.rank_files,
+        "salt": saved.salt,
     }
+    _write(folder / NAME, data, notices)
+
+
+def save_rank(table: Table, files: RankFiles, index: int, folder: Path, notices: Notices) -> None:
+    _write(_rank_path(folder, index), {"format": FORMAT, "rank_files": files, "window": table.to_json()}, notices)
+
+
+def load_ranks(folder: Path, files: RankFiles, indices: Iterable[int], notices: Notices) -> Table:
+    tables = []
+    for index in indices:
+        path = _rank_path(folder, index)
+        with suppress(*_DAMAGE):
+            data = json.loads(path.read_bytes())
+            if RankFiles(*data["rank_files"]) == files:
+                tables.append(Table.from_json(data["window"]))
+                continue
+        notices.warn(
+            "rank_files",
+            f"{path} is missing or damaged, as when the ranks save at different steps. So the next log and "
+            f"num_tokens lack that rank's examples from step {files.since + 1} up to the checkpoint.",
+        )
+    return Table.merge_alike(tables)[0] if tables else Table()
+
+
+def _rank_path(folder: Path, index: int) -> Path:
+    return folder / f"metricsbus_rank_{index}.json"
+
+
+def _write(path: Path, data: dict[str, Any], notices: Notices) -> None:
+    """In place, like the Trainer's own files, since ``output_dir`` may be on a mount that cannot rename."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"{NAME}.tmp"
-        partial.write_text(json.dumps(data, allow_nan=False), encoding="ascii")
-        partial.replace(folder / NAME)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(data, allow_nan=False), encoding="ascii")
     except OSError as error:
-        notices.warn("save", f"cannot write {folder / NAME} ({error}); a resume from it starts an empty window.")
+        notices.warn("save", f"cannot write {path} ({error}); a resume from it starts an empty window.")
 
 
 def load(
@@ -89,7 +136,7 @@ def load(
         problem = f"has format {data['format']}, and this metricsbus reads up to {FORMAT}; upgrade it"
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except _DAMAGE as error:
         problem = f"is damaged ({error!r})"
     notices.warn(str(path), f"{path} {problem}. Training resumes with an empty window.")
     return None
@@ -106,6 +153,8 @@ def _parsed(data: dict[str, Any], find_rows: Callable[[Any], Any], thresholds: M
         Alerts(thresholds, data["alerts"]),
         set(data["distrusted"]),
         data.get("ancestry"),
+        None if (files := data.get("rank_files")) is None else RankFiles(*map(int, files)),
+        None if (salt := data.get("salt")) is None else str(salt),
     )
 
 

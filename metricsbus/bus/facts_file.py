@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -43,7 +42,7 @@ class HeartbeatThread(threading.Thread):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(name="metricsbus-heartbeat", daemon=True)
-        self._folder: Path = attempt.folder
+        self._attempt = attempt
         self._path = facts.heartbeat_path(attempt.folder, attempt.id)
         self._stopping = threading.Event()
         self._beat()
@@ -59,6 +58,8 @@ class HeartbeatThread(threading.Thread):
             self._path.unlink()
 
     def _beat(self) -> None:
+        if not self._attempt.can_rename:  # each try would leave a file behind
+            return
         beat = facts.Heartbeat(FORMAT, time.time(), socket.gethostname(), os.getpid())
-        with suppress(OSError), replacing(self._folder, self._path) as path:
+        with suppress(OSError), replacing(self._attempt.folder, self._path) as path:
             path.write_bytes(msgspec.json.encode(beat))

@@ -15,7 +15,7 @@ from transformers import Trainer
 from transformers.trainer_utils import default_compute_objective
 
 from metricsbus.bus.binding import Binding, argument
-from metricsbus.bus.hub import text_stays_home
+from metricsbus.bus.hub import uploads_without_text
 from metricsbus.bus.session import Session
 
 SessionOf = Callable[[Any], Session | None]
@@ -43,7 +43,7 @@ def install(session_of: SessionOf) -> None:
     def uploading(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if id(trainer) not in _bindings and session_of(trainer) is None:
             return method(*args, **kwargs)
-        with text_stays_home(trainer):
+        with uploads_without_text(trainer):
             return method(*args, **kwargs)
 
     def searching(trainer: Any, search: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ def install(session_of: SessionOf) -> None:
         "push_to_hub": uploading,
         "_push_from_checkpoint": uploading,
     }
-    on_subclasses = anywhere | {"evaluation_loop": partial(bound, "own_evaluation_loop")}
+    on_subclasses = anywhere | {"evaluation_loop": partial(bound, "subclass_evaluation_loop")}
     on_trainer: dict[str, Handler] = {
         **anywhere,
         "evaluation_loop": partial(bound, "evaluation_loop"),
@@ -132,5 +132,5 @@ class _StockObjective:
 
     def __call__(self, metrics: dict[str, float]) -> float:
         session = self.session_of(self.trainer)
-        added = () if session is None else session.learned.added_keys
+        added = () if session is None else session.traits.added_keys
         return default_compute_objective({key: value for key, value in metrics.items() if key not in added})

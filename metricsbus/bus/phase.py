@@ -38,7 +38,10 @@ class Phase:
         #: What all ranks had seen by their last exchange, or by the checkpoint that the run resumed from.
         self.table = Table()
         self.rows: list[samples.Row] = []
-        #: What this rank has seen since, besides what the collector holds.
+        self.merged_at = first_step
+        #: What this rank has seen since, besides what the collector holds. ``restored`` is from a checkpoint.
+        self.restored = Table()
+        self.unsent_rows: list[samples.Row] = []
         self.tally = Tally()
         self.probe: Probe | None = None
         self.losses: list[Tensor] = []
@@ -48,7 +51,7 @@ class Phase:
         #: Whether another evaluation loop has run inside this one, and been recorded in its place.
         self.has_inner_loop = False
         #: This rank's tokens through the loss.
-        self.own_tokens = 0.0
+        self.local_tokens = 0.0
 
     def next_window(self, step: int) -> "Phase":
         window = Phase(self.collector, first_step=step)
@@ -66,18 +69,29 @@ class Phase:
             self.losses.append(loss_sums(loss, collector.losses))
             self.half_precision |= loss.dtype in (torch.bfloat16, torch.float16)
 
-    def take_own(self) -> Table:
+    def take_local(self) -> Table:
         """Empty this rank's window."""
         table = self.collector.end_window().table()
-        self.own_tokens += table.state(TOKENS).total
+        self.local_tokens += table.state(TOKENS).total
         return table
+
+    def collect_rows(self, renderer: Renderer) -> None:
+        """Move the collector's candidates for the table to ``unsent_rows``."""
+        collector = self.collector
+        rows = renderer.redacted(collector.rows.end_window(collector.step).rows())
+        if self.unsent_rows:
+            rows = samples.final([*self.unsent_rows, *rows], collector.setup.max_samples, spare=True)
+        self.unsent_rows = rows
 
     def exchange(self, tables: Sequence[Table], notes: dict[str, Any], renderer: Renderer) -> list[Parcel]:
         """Add what all ranks bring to ``table`` and ``rows``. Each parcel's last table is that rank's probe."""
-        collector, setup = self.collector, self.collector.setup
+        setup = self.collector.setup
         probe = Table() if self.probe is None else self.probe.window.table()
         self.probe, self.losses = None, []
-        rows = renderer.redacted(collector.rows.end_window(collector.step).rows())
+        self.collect_rows(renderer)
+        rows, self.unsent_rows = self.unsent_rows, []
+        if self.restored.reductions:
+            tables, self.restored = [Table.merge_alike([*tables, self.restored])[0]], Table()
         parcels = exchange(Parcel([*tables, probe], rows, notes), setup.ranks, setup.max_samples)
         new = Table.merge(table for parcel in parcels for table in parcel.tables[:-1])
         self.table, changed = Table.merge_alike([new, self.table])

@@ -30,7 +30,7 @@ def reward_functions(trainer: Any) -> dict[str, TrainerReward]:
 def _weighted(trainer: Any) -> Mapping[str, tuple[Any, float]]:
     for value in vars(trainer).values():
         if isinstance(value, Rewards):
-            return getattr(value, "named", {})
+            return value.named
     try:
         names = keys.distinct(trainer.reward_func_names)
         weights = [float(weight) for weight in trainer.reward_weights]

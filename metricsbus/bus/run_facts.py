@@ -38,7 +38,9 @@ _METHODS: dict[type, str] = {
     online.OnlinePairs: "online_dpo",
     online.GroupRewards: "grpo",
     online.PolicyUpdate: "grpo",
+    online.Completions: "grpo",
     offline.Pairs: "dpo",
+    offline.UnscoredPairs: "dpo",
     offline.RatedPairs: "reward",
     offline.Unpaired: "kto",
     offline.Supervised: "sft",
@@ -98,10 +100,12 @@ class RunFacts:
         self._heartbeat.start()
 
     def note_observations(self, observations: Sequence[Observation]) -> None:
-        if self._written is None or self._written["kind"] != "other":
+        if self._written is None:
             return
+        if pairs := [x for x in observations if isinstance(x, offline.Pairs | offline.UnscoredPairs)]:
+            self._update(has_reference=any(getattr(x, "ref_logps", None) is not None for x in pairs))
         methods = (method for kind, method in _METHODS.items() if any(isinstance(x, kind) for x in observations))
-        if (method := next(methods, None)) is not None:
+        if self._written["kind"] == "other" and (method := next(methods, None)) is not None:
             self._update(kind=_KINDS[method], method=self._written.get("method") or method)
 
     def note_reward_weights(self, weights: Mapping[str, float]) -> None:
@@ -130,7 +134,7 @@ class RunFacts:
             return
         folder = Path(os.path.abspath(folder))
         moves_with_record = folder.is_relative_to(self._attempt.root.parent)
-        path = os.path.relpath(folder, self._attempt.folder) if moves_with_record else str(folder)
+        path = os.path.relpath(folder, self._attempt.root) if moves_with_record else str(folder)
         self._file.add(checkpoints={step: path})
 
     def end_training(self) -> None:
@@ -155,7 +159,7 @@ class RunFacts:
 
     def _update(self, **fields: Any) -> None:
         assert self._written is not None and self._file is not None
-        if news := {name: value for name, value in fields.items() if value and value != self._written.get(name)}:
+        if news := {name: x for name, x in fields.items() if x not in (None, {}, self._written.get(name))}:
             self._written |= news
             self._file.add(**news)
         self._file.flush()

@@ -36,13 +36,13 @@ class Probe(NamedTuple):
     """One microbatch: our stats, and the values that the trainer added to its lists."""
 
     window: Window
-    theirs: Sequence[tuple[str, list[Any]]]
+    stock: Sequence[tuple[str, list[Any]]]
     #: At a loader's end, ``gather_for_metrics`` keeps only this many of the gathered values. Otherwise 0.
     kept: int
 
 
 @dataclass
-class Claims:
+class RankReport:
     """What one rank brings to the comparison."""
 
     rank: int
@@ -81,43 +81,47 @@ class SelfCheck:
 
     @torch.inference_mode()
     def probe(
-        self, heard: Sequence[Observation], theirs: Sequence[tuple[str, list[Any]]], adapter: Generic
+        self, observations: Sequence[Observation], stock: Sequence[tuple[str, list[Any]]], adapter: Generic
     ) -> Probe | None:
         window = Window()
-        for seen in heard:
-            with_filler = replace(seen.examples, real=seen.examples.size)
-            for stat in measure(seen.as_the_trainer_has_it(), frozenset(), adapter.collector.evaluating):
+        for observation in observations:
+            with_filler = replace(observation.examples, real=observation.examples.size)
+            for stat in measure(observation.as_the_trainer_has_it(), frozenset(), adapter.collector.evaluating):
                 if not stat.name.startswith(keys.DIAGNOSTIC):
                     window.add(stat._replace(batch=stat.batch and with_filler))
         ours = set(filter(is_the_trainers, window.reductions))
-        if adapter.knows_the_keys and ours and ours.isdisjoint(key for key, _ in theirs):
-            # The passes that we heard may mean anything, so their rows must not be kept either.
-            self.failures.update({type(seen): "it logs none of TRL's keys" for seen in heard})
+        if adapter.knows_the_keys and ours and ours.isdisjoint(key for key, _ in stock):
+            # The passes that we saw may mean anything, so their rows must not be kept either.
+            self.failures.update({type(observation): "it logs none of TRL's keys" for observation in observations})
             adapter.collector.rows.discard()
             return None
         state = adapter.trainer.accelerator.gradient_state
         kept = max(state.remainder, 0) if state.end_of_dataloader else 0
-        return None if kept and adapter.gathers_examples else Probe(window, theirs, kept)
+        return None if kept and adapter.gathers_examples else Probe(window, stock, kept)
 
-    def claims(self, rank: int, probe: Probe | None, losses: Sequence[Tensor], half_precision: bool) -> Claims:
+    def report(self, rank: int, probe: Probe | None, losses: Sequence[Tensor], half_precision: bool) -> RankReport:
         values = None
         if probe is not None:
-            values = {key: sum(known) / len(known) for key, listed in probe.theirs if (known := numbers(listed))}
+            values = {key: sum(known) / len(known) for key, listed in probe.stock if (known := numbers(listed))}
         rows = torch.stack(list(losses)).cpu().double().numpy() if losses else np.zeros((0, 5))
-        return Claims(rank, dict(self.failures), half_precision, values, 0 if probe is None else probe.kept, rows)
+        return RankReport(rank, dict(self.failures), half_precision, values, 0 if probe is None else probe.kept, rows)
 
-    def review(self, claims: Sequence[Claims], probes: Sequence[Table], table: Table, adapter: Generic) -> None:
+    def review(self, reports: Sequence[RankReport], probes: Sequence[Table], table: Table, adapter: Generic) -> None:
         """``probes`` are each rank's, and ``table`` is all that the window holds."""
-        for kind, reason in {kind: why for own in claims for kind, why in own.failures.items()}.items():
+        for kind, reason in {kind: why for report in reports for kind, why in report.failures.items()}.items():
             self._give_up(kind, reason, table)
-        half_precision = any(own.half_precision for own in claims)
+        half_precision = any(report.half_precision for report in reports)
         probed = [
-            (own, self.trusted(probe)) for own, probe in zip(claims, probes, strict=True) if own.values is not None
+            (report, self.trusted(probe))
+            for report, probe in zip(reports, probes, strict=True)
+            if report.values is not None
         ]
         if probed:
             self._compare_keys(probed, _HALF_TOLERANCE if half_precision else _KEY_TOLERANCE, adapter)
         if "loss" not in self.distrusted and not self.trusted(table).reductions.keys().isdisjoint((LOSS, TOKEN_LOSS)):
-            self._compare_losses([own.losses for own in claims], _HALF_TOLERANCE if half_precision else _LOSS_TOLERANCE)
+            self._compare_losses(
+                [report.losses for report in reports], _HALF_TOLERANCE if half_precision else _LOSS_TOLERANCE
+            )
         self.has_passed = (self.has_passed or bool(probed)) and not self.distrusted and not self._given_up
 
     def trusted(self, table: Table) -> Table:
@@ -145,7 +149,7 @@ class SelfCheck:
             "and the tables lack that part. To make them exact, record them with current(), or pass adapter=.",
         )
 
-    def _compare_keys(self, probed: Sequence[tuple[Claims, Table]], tolerance: float, adapter: Generic) -> None:
+    def _compare_keys(self, probed: Sequence[tuple[RankReport, Table]], tolerance: float, adapter: Generic) -> None:
         def values(tables: Iterator[Table]) -> Logs:
             return finish(Table.merge(tables), frozenset(), self._notices)
 
@@ -155,40 +159,40 @@ class SelfCheck:
         def readings(key: str) -> Iterator[float]:
             """TRL may take all rows, the ranks that a loader's end leaves, the ranks' means, or its own rank's."""
             yield pooled[key]
-            yield values(table for own, table in probed if own.rank < first.kept).get(key, 0.0)
+            yield values(table for report, table in probed if report.rank < first.kept).get(key, 0.0)
             yield fmean(logs.get(key, 0.0) for logs in by_rank())
             yield by_rank()[0].get(key, 0.0)
 
         assert first.values is not None
         for key in [key for key in pooled if key != "loss" and is_the_trainers(key) and key not in adapter.unlogged]:
-            theirs = first.values.get(key)
-            if theirs is None:
+            stock = first.values.get(key)
+            if stock is None:
                 # At a loader's end, KTO leaves out what only the dropped ranks had.
                 if adapter.knows_the_keys and not first.kept:
                     self._distrust(key, "the trainer does not log it")
-            elif not math.isfinite(theirs) or key in pooled.nonfinite:
+            elif not math.isfinite(stock) or key in pooled.nonfinite:
                 continue  # we leave broken values out, and TRL does not
-            elif not any(math.isclose(x, theirs, rel_tol=tolerance, abs_tol=tolerance / 10) for x in readings(key)):
-                self._distrust(key, f"the trainer has {theirs:.6g} where we have {pooled[key]:.6g}")
+            elif not any(math.isclose(x, stock, rel_tol=tolerance, abs_tol=tolerance / 10) for x in readings(key)):
+                self._distrust(key, f"the trainer has {stock:.6g} where we have {pooled[key]:.6g}")
 
     def _compare_losses(self, by_rank: Sequence[np.ndarray], tolerance: float) -> None:
         """A trainer may divide by this rank's count or by that of all ranks, so either may agree."""
         batches = min(map(len, by_rank))
-        sums = np.stack([own[:batches] for own in by_rank])
+        sums = np.stack([losses[:batches] for losses in by_rank])
 
-        def compared(sums: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def compared(sums: np.ndarray, stock: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """Our loss of each batch, and whether it agrees."""
             totals, weights = sums[..., [1, 3]], sums[..., [2, 4]]
             with np.errstate(all="ignore"):
                 ours = np.where(weights > 0, totals / weights, 0).sum(-1)
-                return ours, ~np.isfinite(ours) | np.isclose(ours, theirs, tolerance, tolerance / 10)
+                return ours, ~np.isfinite(ours) | np.isclose(ours, stock, tolerance, tolerance / 10)
 
-        theirs = sums[..., 0].mean(0)
-        ours, agrees = compared(sums.sum(0), theirs)
+        stock = sums[..., 0].mean(0)
+        ours, agrees = compared(sums.sum(0), stock)
         _, agrees_on_rank = compared(sums, sums[..., 0])
         if len(differing := np.flatnonzero(~agrees & ~agrees_on_rank.all(0))):
             batch = differing[0]
-            self._distrust("loss", f"the trainer has {theirs[batch]:.6g} where we have {ours[batch]:.6g}")
+            self._distrust("loss", f"the trainer has {stock[batch]:.6g} where we have {ours[batch]:.6g}")
 
     def _distrust(self, key: str, evidence: str) -> None:
         self.distrusted.add(key)

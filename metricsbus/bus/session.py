@@ -1,11 +1,9 @@
 """What one bus knows of one trainer: its open windows, and when they begin, are saved and end."""
 
-import time
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from metricsbus.adapters.queued import AsyncGRPO
 from metricsbus.bus import checkpoint, finishing
 from metricsbus.bus.alert_monitor import AlertMonitor
 from metricsbus.bus.attempts import Attempts
+from metricsbus.bus.checkpointing import Checkpointing
 from metricsbus.bus.examples import ExampleSender, evaluation_label
 from metricsbus.bus.outputs import Outputs
 from metricsbus.bus.phase import Phase, evaluation_split
@@ -36,15 +35,14 @@ from metricsbus.recording.clock import Clock
 from metricsbus.recording.exchange import Parcel, Ranks
 from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table
-from metricsbus.store.record import Resume
 
 
 @dataclass
-class Learned:
+class TrainerTraits:
     """What one call finds out about the trainer, and later ones need."""
 
     #: Datasets as they were before the trainer dropped their unused columns.
-    whole_datasets: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    full_datasets: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     #: The trainer's keys whose last value was not the mean of their list.
     not_means: set[str] = field(default_factory=set)
     #: The keys of evaluations that only the bus logs.
@@ -63,7 +61,7 @@ class Session:
     def __init__(self, trainer: Any, settings: Settings) -> None:
         # A bus that is kept must not keep the model.
         self._trainer, self.settings = weakref.ref(trainer), settings
-        ranks, notices = Ranks(trainer.accelerator), Notices()
+        ranks, notices = Ranks(trainer.accelerator, trainer.get_tp_size() or 1), Notices()
         self.setup = settings.setup(ranks, notices)
         self._renderer = Renderer(tokenizer_of(trainer), notices, settings.redact, settings.max_chars)
         self.check = SelfCheck(type(trainer).__name__, notices)
@@ -72,11 +70,13 @@ class Session:
         self.outputs = Outputs(self._trainer, settings, notices, self.attempts)
         self.facts = RunFacts(self._trainer, settings)
         self._monitor = AlertMonitor(settings, self.attempts.is_main)
+        parts = self.attempts, self.examples, self.check, self._monitor, self._renderer
+        self._checkpointing = Checkpointing(settings, *parts)
         #: Training's, then those of the evaluations within it.
         self.collectors = [Collector(self.setup)]
         self._phases = [Phase(self.collectors[0])]
         self.recorder = TrainerRecorder(self.collectors, self._renderer)
-        self.totals, self.learned = checkpoint.Totals(), Learned()
+        self.totals, self.traits = checkpoint.Totals(), TrainerTraits()
         self._call: _Call | None = None
         self._has_trained, self._evaluations = False, 0
         #: Set while a call is training.
@@ -98,6 +98,7 @@ class Session:
     def opened(self, adapter: Generic, values: TrainerValues) -> Iterator[None]:
         """For one call of ``train``, ``evaluate`` or ``predict``."""
         self.outputs.open()
+        self.attempts.open()
         rewards = reward_functions(self.trainer)
         self.setup.reward_columns = tuple(dict.fromkeys(name for reward in rewards.values() for name in reward.columns))
         self._call, self.attempts.method = _Call(adapter, values, rewards), adapter.method
@@ -108,11 +109,13 @@ class Session:
             ending.callback(self.facts.end_training)
             ending.callback(self.outputs.close)
             ending.callback(self._store_the_rest)
+            ending.callback(lambda: self._checkpointing.end_step(self.totals))
             try:
                 yield
             except BaseException as error:
+                self.attempts.poll()
                 if self._weights is not None:
-                    self.facts.note_error(error, self.attempts.shared())
+                    self.facts.note_error(error, self.attempts.shared)
                 raise
 
     def begin_training(self, checkpoint_folder: str | None) -> None:
@@ -123,47 +126,54 @@ class Session:
             self.collectors[0] = Collector(self.setup)
         self.collectors[0].clock = self._new_clock()
         self._phases[0] = Phase(self.collectors[0], first_step=self.trainer.state.global_step)
-        self.totals = checkpoint.Totals(group_size=None if checkpoint_folder else self._group_size())
+        self.totals = checkpoint.Totals(group_size=self._group_size())
         self._monitor.alerts = Alerts(self.settings.thresholds)
         self._has_trained = True
-        resume = self._resume(Path(checkpoint_folder)) if checkpoint_folder else None
-        if resume is not None:
-            self.totals = self.totals.resumed(resume.step, self._group_size())
+        resume = None
+        if checkpoint_folder:
+            totals, resume = self._checkpointing.restore(Path(checkpoint_folder), self.trainer.state, self._phases[0])
+            self.totals = totals.resumed(resume.step, self._group_size())
+        self._checkpointing.end_step(self.totals)
         self.setup.group_offset = self.totals.group_offset
         self.attempts.begin_training(resume)
         self._begin_facts()
         self.facts.begin_training(is_resumed=resume is not None)
         self._weights = WeightSample(self.trainer, self.setup.notices)
 
+    def begin_step(self) -> None:
+        self._checkpointing.begin_step(self._phases[0], self.totals)
+
+    def end_step(self) -> None:
+        self.attempts.check_ranks()
+        self._checkpointing.end_step(self.totals)
+
+    def store_rows(self, finished: Sequence[Any]) -> None:
+        if self.phase.evaluating:
+            self.examples.add(finished, self.phase.split, self.phase.evaluation)
+        else:
+            self._checkpointing.add_rows(finished)
+
     def save(self, all_ranks_are_here: bool) -> Path:
-        """If they are not, only what they have exchanged already can be saved. Gives the checkpoint's folder."""
-        train, step = self._phases[0], self.trainer.state.global_step
+        """Gives the checkpoint's folder."""
+        assert self._call is not None
+        train, trainer = self._phases[0], self.trainer
+        step = trainer.state.global_step
         self.outputs.write_unlogged()
-        if all_ranks_are_here or self.setup.ranks.count == 1:
-            self._exchange(train)
-        self.examples.add(train.collector.rows.end_call(step, rollout_goes_on=True), train.split, None)
-        self.examples.checkpoint(step, train.collector.rows.unused())
+        self.attempts.poll()
+        if not self.phase.evaluating:
+            self._call.values.note(train.tally)
+            if (all_ranks_are_here or self.setup.ranks.count == 1) and not self._checkpointing.is_mid_step:
+                self._exchange(train)
         folder = Path(self.attempts.output_dir(), f"checkpoint-{step}")
-        if not self.trainer.args.should_save:
-            return folder
-        # With save_on_each_node, processes that have no record save too.
-        record, has_record = self.attempts.record, self.attempts.current is not None
-        saved = checkpoint.Saved(
-            time=time.time(),
-            totals=self.totals,
-            table=self.check.trusted(train.table),
-            rows=self._renderer.finished(train.rows) if has_record else [],
-            alerts=self._monitor.alerts,
-            distrusted=self.check.distrusted,
-            ancestry=record.ancestry() if has_record else None,
-        )
-        checkpoint.save(saved, folder, partial(record.save_window, step=step), self.setup.notices)
+        nan_is_none = self._call.adapter.nan_is_none
+        self._checkpointing.save(folder, step, train, self.totals, nan_is_none, trainer.args.should_save)
         return folder
 
     def end_training_window(self, logs: MutableMapping[str, Any], is_summary: bool) -> Result:
         """Offers the window's values to the trainer's ``logs``."""
         assert self._call is not None
         self.outputs.write_unlogged()
+        self._checkpointing.before_training_log()
         phase, step = self._phases[0], self.trainer.state.global_step
         weights = self._weights.read() if self._weights is not None and step > phase.first_step else None
         parcels = self._exchange(phase, steps=step - phase.first_step, weights=weights)
@@ -205,11 +215,15 @@ class Session:
         """Offers the evaluation's values to the trainer's ``metrics``."""
         phase, train = self.phase, self._phases[0]
         self._store_the_rest()
-        parcels = self._exchange(phase, steps=0, open_tokens=train.collector.window.table().state(NEW_TOKENS).total)
+        unmerged = sum(table.state(NEW_TOKENS).total for table in (train.collector.window.table(), train.restored))
+        parcels = self._exchange(phase, steps=0, open_tokens=unmerged)
         tokens = self.totals.tokens + train.new_tokens() + sum(parcel.notes["open_tokens"] for parcel in parcels)
         result, loss_key = self._result(phase, parcels, tokens), f"{phase.prefix}_loss"
         if (pooled := pooling.add(phase.prefix, phase.table)) is not None:
             result.pooled = self._values_of(*pooled, evaluating=True)
+            if "num_tokens" in result.pooled.logs and self.check.counts_tokens():  # TRL's count restarts at a resume
+                result.pooled.logs.drop("num_tokens")
+                result.pooled.logs.put("num_tokens", float(tokens), tokens)
         if self.settings.audit and loss_key in metrics:
             result.audit = {**result.audit, "stock/loss": metrics[loss_key]}
         for part in result.parts() if not replaces_loss else ():
@@ -217,22 +231,8 @@ class Session:
         if loss_key in metrics and "loss" in result.own.logs:
             metrics[loss_key] = result.own.logs["loss"]
         result.offer(metrics)
-        self.learned.added_keys |= result.offered.keys()
+        self.traits.added_keys |= result.offered.keys()
         self.outputs.unlogged = result, metrics
-
-    def _resume(self, folder: Path) -> Resume:
-        settings, state, train = self.settings, self.trainer.state, self._phases[0]
-        find_rows = partial(self.attempts.record.load_window, checkpoint=folder)
-        saved = checkpoint.load(folder, find_rows, settings.thresholds, self.setup.notices)
-        if saved is None:
-            logged = [log["num_tokens"] for log in state.log_history if "num_tokens" in log]
-            self.totals.tokens = logged[-1] if logged and settings.resume else 0.0
-            return Resume(state.global_step)
-        if settings.resume:
-            self.totals, self._monitor.alerts = saved.totals, saved.alerts
-            train.table, train.rows = saved.table, list(saved.rows) if settings.max_samples else []
-            self.check.distrusted |= saved.distrusted
-        return Resume(state.global_step, saved.ancestry, saved.time)
 
     def _begin_facts(self) -> None:
         assert self._call is not None
@@ -250,26 +250,29 @@ class Session:
         return Clock(self.setup.ranks.device if is_timed else None)
 
     def _store_the_rest(self) -> None:
-        phase = self.phase
-        self.examples.add(phase.collector.rows.end_call(phase.collector.step), phase.split, phase.evaluation)
+        collector = self.phase.collector
+        self.store_rows(collector.rows.end_call(collector.step))
 
     def _exchange(self, phase: Phase, steps: int | None = None, **notes: Any) -> list[Parcel]:
         """With ``steps``, the window ends, and its time is read."""
         assert self._call is not None
         (adapter, values, _), rank = self._call, self.setup.ranks.index
-        self.attempts.meet()
-        tables = [phase.take_own(), values.take(phase.tally)]
-        notes["claims"] = self.check.claims(
+        self.attempts.check_ranks()
+        notes["attempt"] = self.attempts.unconfirmed()
+        tables = [phase.take_local(), values.take(phase.tally)]
+        notes["report"] = self.check.report(
             rank, phase.probe, phase.losses, adapter.half_precision or phase.half_precision
         )
-        notes["timing"] = None if steps is None else phase.collector.clock.read(steps, phase.own_tokens)
+        notes["timing"] = None if steps is None else phase.collector.clock.read(steps, phase.local_tokens)
         parcels = phase.exchange(tables, notes, self._renderer)
-        claims, probes = [parcel.notes["claims"] for parcel in parcels], [parcel.tables[-1] for parcel in parcels]
-        self.check.review(claims, probes, phase.table, adapter)
+        phase.merged_at = self.trainer.state.global_step
+        self.attempts.confirm(parcels[0].notes["attempt"])
+        reports, probes = [parcel.notes["report"] for parcel in parcels], [parcel.tables[-1] for parcel in parcels]
+        self.check.review(reports, probes, phase.table, adapter)
         return parcels
 
     def _values_of(self, prefix: str, table: Table, evaluating: bool) -> SplitValues:
-        values = finishing.values_of(prefix, evaluating, table, self.setup, self.check, self.learned.not_means)
+        values = finishing.values_of(prefix, evaluating, table, self.setup, self.check, self.traits.not_means)
         return replace(values, split=evaluation_split(prefix)) if evaluating else values
 
     def _result(
@@ -280,17 +283,17 @@ class Session:
         change: WeightChange | None = None,
         trainer_log: Mapping[str, Any] | None = None,
     ) -> Result:
-        own, step = self._values_of(phase.prefix, phase.table, phase.evaluating), self.trainer.state.global_step
-        timings = {parcel.notes["claims"].rank: parcel.notes["timing"] for parcel in parcels}
-        finishing.add_time(own.logs, timings, self.setup.diagnostics)
+        values, step = self._values_of(phase.prefix, phase.table, phase.evaluating), self.trainer.state.global_step
+        timings = {parcel.notes["report"].rank: parcel.notes["timing"] for parcel in parcels}
+        finishing.add_time(values.logs, timings, self.setup.diagnostics)
         if tokens is not None and self.check.counts_tokens() and (tokens or NEW_TOKENS in phase.table.reductions):
-            own.logs.put("num_tokens", float(tokens), tokens)
+            values.logs.put("num_tokens", float(tokens), tokens)
         rows = samples.final(phase.rows, self.settings.max_samples)
         table = self.check.trusted(phase.table)
-        alerts = self._monitor.check(self.trainer, own, table, rows, weights=change, trainer_log=trainer_log)
+        alerts = self._monitor.check(self.trainer, values, table, rows, weights=change, trainer_log=trainer_log)
         if (weights := self.setup.reward_weights) is not None and self.attempts.current is not None:
             plain = {name: float(weight) for name, weight in weights.items()}
             self.attempts.record.note_config(correct=self._monitor.rule_for_right(weights), reward_weights=plain)
             self.facts.note_reward_weights(plain)
         rows = self._renderer.finished(rows) if self.attempts.is_main else []
-        return Result(own, step, phase.evaluation, audit=audited(phase.table), rows=rows, alerts=alerts)
+        return Result(values, step, phase.evaluation, audit=audited(phase.table), rows=rows, alerts=alerts)

@@ -14,6 +14,7 @@ from metricsbus.observations.correct import Correct
 from metricsbus.recording.exchange import Ranks
 from metricsbus.recording.rows import RESERVED
 from metricsbus.sinks.base import Sink
+from metricsbus.text.labels import Labeler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,7 @@ class Settings:
             correct=self.correct,
             stores=self.keep is not None and ranks.leads_its_shard,
             checks_columns=True,
+            label=Labeler(self.redact),
         )
 
     def kept(self, method: str | None) -> str | None:
@@ -97,13 +99,9 @@ def _has_methods(value: Any, *names: str) -> bool:
 
 def names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     """One name, several or none."""
-    listed = (
-        ()
-        if given is None
-        else tuple(given)
-        if isinstance(given, Iterable) and not isinstance(given, str)
-        else (given,)
-    )
+    if given is None:
+        return ()
+    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     _require(argument, given, all(isinstance(name, str) for name in listed), "a name or a list of names")
     return listed
 

@@ -38,11 +38,23 @@ class Tally:
         #: A key, some values, and the real examples behind each; None for values from outside any microbatch.
         self.items: list[tuple[str, list[Any], int | None]] = []
         self.unweighable: set[str] = set()
+        #: In a snapshot, which shares the growing list: how many of the items are its own.
+        self._count: int | None = None
+
+    def snapshot(self) -> "Tally":
+        """Its values so far. Nothing is copied, as a window may have many."""
+        other = Tally()
+        other.items, other.unweighable, other._count = self.items, set(self.unweighable), len(self.items)
+        return other
 
     def take(self, nan_is_none: bool, audit: bool) -> Table:
+        table, self.items = self.table(nan_is_none, audit), []
+        return table
+
+    def table(self, nan_is_none: bool, audit: bool) -> Table:
         reductions: dict[str, str] = {}
         found: list[tuple[str, float, float]] = []
-        for key, values, weight in self.items:
+        for key, values, weight in self.items[: self._count]:
             known = numbers(values)
             if known is None:
                 self.unweighable.add(key)
@@ -53,7 +65,6 @@ class Tally:
             if audit:
                 reductions[_PLAIN + key] = "max" if key == "num_tokens" else "mean"
                 found += [(_PLAIN + key, value, 1) for value in known]
-        self.items = []
         return Table.of_numbers(reductions | {_UNWEIGHABLE + key: "sum" for key in self.unweighable}, found)
 
 
@@ -109,8 +120,8 @@ class TrainerValues:
 
     def note(self, tally: Tally) -> None:
         """Tally the values that are new in the lists."""
-        weight, heard = self._microbatch or (None, [])
-        heard += (new := self._lists.new_values())
+        weight, added = self._microbatch or (None, [])
+        added += (new := self._lists.new_values())
         for key, values in new if self._adapter.reweights else ():
             tally.items.append((key, values, weight))
             if weight is None:
@@ -138,9 +149,9 @@ class TrainerValues:
                 if self._is_the_mean(listed, logs[listed.logged]) and listed.key not in tally.unweighable:
                     self._take_back(logs, listed.logged)
 
-    def settle(self, logs: MutableMapping[str, Any], result: Result) -> set[str]:
+    def merge_into(self, logs: MutableMapping[str, Any], result: Result) -> set[str]:
         """Decide between each value that the trainer has put into ``logs`` and ours. Gives those values' keys."""
-        theirs = set()
+        stock = set()
         for listed in self._in(logs):
             key, logged, value = listed.key, listed.logged, logs[listed.logged]
             is_the_mean = self._is_the_mean(listed, value)
@@ -155,8 +166,8 @@ class TrainerValues:
                 target = part.prefix + key
                 if target == logged or target in result.offered or target not in logs:  # else it is the user's
                     logs[target] = _chosen(part, key, value, is_the_mean)
-                    theirs.add(target)
-        return theirs
+                    stock.add(target)
+        return stock
 
     def _in(self, logs: Mapping[str, Any]) -> list[TrainersList]:
         """The lists for which the trainer has put a value into ``logs``."""
@@ -175,25 +186,25 @@ class TrainerValues:
         return holds
 
 
-def _chosen(part: SplitValues, key: str, theirs: Any, is_the_mean: bool) -> Any:
+def _chosen(part: SplitValues, key: str, stock: Any, is_the_mean: bool) -> Any:
     if is_the_mean and key in part.replacing and key in part.logs:
         return part.logs[key]
     if key in part.logs:
         part.logs.drop(key)
-    return theirs
+    return stock
 
 
 def _reproduces(listed: TrainersList, logged: Any) -> bool:
     """Some trainers leave NaN out of their mean, and log None if nothing is left."""
-    values, theirs = numbers(listed.values), [math.nan] if logged is None else numbers([logged])
-    if values is None or theirs is None:
+    values, stock = numbers(listed.values), [math.nan] if logged is None else numbers([logged])
+    if values is None or stock is None:
         return False
     known = [value for value in values if value == value]
-    if theirs[0] != theirs[0]:
+    if stock[0] != stock[0]:
         return len(known) < len(values) or math.isnan(sum(known))
     if not known:
         return False
     extreme = {"min": min, "max": max}.get(REDUCTIONS.get(listed.key, ""))
     slack = _TOLERANCE * max(map(abs, known))
     readings = [sum(known) / len(known), *([extreme(known)] if extreme else [])]
-    return any(theirs[0] == reading or abs(theirs[0] - reading) <= slack < math.inf for reading in readings)
+    return any(stock[0] == reading or abs(stock[0] - reading) <= slack < math.inf for reading in readings)

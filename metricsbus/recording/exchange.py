@@ -1,4 +1,4 @@
-"""The one place where ranks meet: at most two plain gathers, after which each holds what all of them saw."""
+"""The only collectives: at most two plain gathers, after which each holds what all of them saw."""
 
 import pickle
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ _OFFER = np.dtype([*samples.CANDIDATE.descr, ("bytes", "i8")])
 class Ranks:
     """This process among the others. Ranks that hold the same rows, as tensor-parallel peers do, are one shard."""
 
-    def __init__(self, accelerator: Any = None) -> None:
+    def __init__(self, accelerator: Any = None, tensor_parallel_size: int = 1) -> None:
+        """The Trainer knows of tensor parallelism that the accelerator does not, such as DeepSpeed's AutoTP."""
         started = bool(PartialState._shared_state)  # noqa: SLF001
         state = PartialState() if accelerator is None and started else accelerator
         self.count: int = getattr(state, "num_processes", 1)
@@ -36,6 +37,7 @@ class Ranks:
         sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)) if mesh is not None else {}
         config = getattr(accelerator, "parallelism_config", None)
         tensor, context, sequence = (sizes.get(n) or getattr(config, f"{n}_size", 1) for n in ("tp", "cp", "sp"))
+        tensor = max(tensor, min(tensor_parallel_size, self.count))
         #: Whether one sequence is cut over several ranks.
         self.cuts_sequences = context * sequence > 1
         peers = tensor * context * sequence
@@ -43,6 +45,8 @@ class Ranks:
         self.leads_its_shard = self.index % peers == 0
         #: Whether this rank's values count, or only repeat a peer's.
         self.counts = self.index % tensor == 0
+        #: Its index among the ranks that count, and their number.
+        self.replica, self.replicas = self.index // tensor, max(self.count // tensor, 1)
 
 
 @dataclass
@@ -125,5 +129,5 @@ def unpack(bodies: Any) -> list[Parcel]:
 
 def _gather(data: bytes, ranks: Ranks) -> np.ndarray:
     """``[ranks, bytes]``. Never ``gather_for_metrics``: at a loader's end it would drop whole ranks."""
-    mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(ranks.device)
-    return gather(mine).cpu().numpy().reshape(ranks.count, -1)
+    local = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(ranks.device)
+    return gather(local).cpu().numpy().reshape(ranks.count, -1)

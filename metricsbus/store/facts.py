@@ -82,7 +82,7 @@ class Facts(Versioned):
     dtype: str | None = None
     #: By the label that their examples and logs have in ``evaluation``.
     evaluations: dict[str, Evaluation] = msgspec.field(default_factory=dict)
-    #: The folder of each checkpoint, by step: relative to the record's folder, or else absolute.
+    #: The folder of each checkpoint, by step: absolute, or relative to ``metricsbus/``, also in ``concurrent/<n>``.
     checkpoints: dict[int, str] = msgspec.field(default_factory=dict)
     #: The sample of the trainable weights at each training log, by step.
     weights: dict[int, WeightChange] = msgspec.field(default_factory=dict)

@@ -21,6 +21,20 @@ def float64_device(device: torch.device) -> torch.device:
     return device
 
 
+def current_device() -> torch.device | None:
+    """This thread's accelerator. None if the process has not used one."""
+    for kind in ("cuda", "xpu"):
+        if (module := getattr(torch, kind)).is_initialized():
+            return torch.device(kind, module.current_device())
+    return None
+
+
+def use_device(device: torch.device | None) -> None:
+    """A new thread starts on device 0, where every rank would then take memory for a context of its own."""
+    if device is not None:
+        getattr(torch, device.type).set_device(device)
+
+
 def wide(values: Tensor) -> Tensor:
     """In float64 where the device has it."""
     return values.double() if float64_device(values.device) == values.device else values.to(torch.float32)
@@ -46,22 +60,28 @@ def send_layout(layout: SequenceLayout, device: torch.device) -> SequenceLayout:
 class HostCopy:
     """A tensor on its way to the host. It holds nothing on the device, and any thread may read it."""
 
-    __slots__ = ("_array", "_arrival", "_tensor", "nbytes")
+    __slots__ = ("_array", "_arrival", "_device", "_tensor", "nbytes")
 
     def __init__(self, tensor: Tensor) -> None:
         if tensor.dtype == torch.bfloat16:  # numpy has no such type
             tensor = tensor.float()
         self._tensor = tensor if tensor.is_cpu else tensor.to(CPU, non_blocking=tensor.is_cuda)
         self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        self._device = tensor.device
         self._array: np.ndarray | None = None
         self.nbytes = self._tensor.untyped_storage().nbytes()
 
     def arrived(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+        if self._arrival is None:
+            return True
+        with torch.cuda.device(self._device):  # an event is queried on the thread's current device
+            return self._arrival.query()
 
     def read(self) -> np.ndarray:
         if self._array is None:
-            if self._arrival is not None and not self._arrival.query():
-                self._arrival.synchronize()
+            if self._arrival is not None:
+                with torch.cuda.device(self._device):
+                    if not self._arrival.query():
+                        self._arrival.synchronize()
             self._array = np.from_dlpack(self._tensor)
         return self._array

@@ -116,6 +116,7 @@ def started(monkeypatch):
     [
         ("", {}),
         ("--keep none --disk-budget-gb 0.5", {"keep": None, "disk_budget_gb": 0.5}),
+        ("--directory run7", {"directory": os.path.abspath("run7")}),
         ("--keep numbers --audit --console", {"keep": "numbers", "audit": True, "console": True}),
         ("--max-samples 0 --max-chars 9 --no-resume", {"max_samples": 0, "max_chars": 9, "resume": False}),
         ("--columns a,b c --columns d --correct e", {"columns": ["a", "b", "c", "d"], "correct": "e"}),
@@ -144,6 +145,51 @@ def test_flags_are_the_buss_options(given, expected, started):
 def test_a_bad_option_is_refused_before_the_command_starts(given, named, started, capsys):
     assert main(["run", *given.split()]) == 1
     assert named in capsys.readouterr().err and not started
+
+
+@pytest.mark.parametrize(
+    ("command", "is_told"),
+    [
+        ("/opt/bin/mpirun -H a,b python train.py", True),
+        ("ray job submit -- python train.py", True),
+        ("srun --export=NONE python train.py", True),
+        ("srun --export ALL,A=1 python train.py", False),
+        ("mpirun -H a,b metricsbus run -- python train.py", False),
+        ("deepspeed --hostfile hosts train.py", False),
+    ],
+)
+def test_a_launcher_that_may_lose_the_bus_is_named_with_the_way_out(command, is_told, started, capsys):
+    main(["run", "--", *command.split()])
+    assert started == [{}] and ("... metricsbus run -- python" in capsys.readouterr().err) == is_told
+
+
+#: Runs pdsh's command here, as ssh would elsewhere: in a shell that has none of our variables.
+FAKE_PDSH = """#!/bin/sh
+shift 5
+exec env -i PATH="$PATH" DS_ACCELERATOR=cpu GLOO_SOCKET_IFNAME=lo sh -c "$(echo "$*" | sed s/%n/0/)"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.trl_latest
+def test_the_ranks_that_deepspeed_starts_through_pdsh_get_the_bus(tmp_path):
+    overlay = Path(sys.prefix, "overlays", "deepspeed")
+    if not overlay.exists():
+        pytest.skip("DeepSpeed is not installed: run make test-slow")
+    (tmp_path / "pdsh").write_text(FAKE_PDSH)
+    (tmp_path / "pdsh").chmod(0o755)
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=1\n")
+    elsewhere = tmp_path / 'it\'s 100% "odd"; $HOME'
+    options = f"--hostfile hosts --force_multi --no_ssh_check --master_addr 127.0.0.1 --master_port {free_port()}"
+    run(
+        tmp_path,
+        *("--slice-by", "source", "--directory", elsewhere, "--"),
+        *(sys.executable, "-m", "deepspeed.launcher.runner", *options.split(), "--no_local_rank", SCRIPT),
+        PATH=os.pathsep.join([str(tmp_path), os.environ["PATH"]]),
+        PYTHONPATH=os.pathsep.join([str(overlay), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        DS_ACCELERATOR="cpu",
+    )
+    assert [log["metrics"]["eval_x/by_source/odd"] for log in lines(elsewhere, split="eval")] == [7, 7]
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class PretendDevice(TorchFunctionMode):
             return _trainers_device()
 
         with ExitStack() as stack:
-            for name in ("cuda.Event", "cuda.current_stream", "accelerator.current_stream"):
+            for name in ("cuda.Event", "cuda.device", "cuda.current_stream", "accelerator.current_stream"):
                 stack.enter_context(mock.patch(f"torch.{name}"))
             stack.enter_context(mock.patch.object(TrainingArguments, "device", property(device)))
             yield stack.enter_context(self)

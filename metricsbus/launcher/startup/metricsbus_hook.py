@@ -9,10 +9,14 @@ from typing import Any
 
 #: The environment variable that holds the bus's options, as JSON.
 OPTIONS = "METRICSBUS_RUN"
+#: The same in hex, for other nodes: DeepSpeed passes on variables that start with PYTHON, through a shell.
+FORWARDED_OPTIONS = "PYTHON_METRICSBUS_RUN"
 _TRAINER_MODULE = "transformers.trainer"
 
 
 def install() -> None:
+    if FORWARDED_OPTIONS in os.environ:
+        os.environ[OPTIONS] = bytes.fromhex(os.environ[FORWARDED_OPTIONS]).decode()
     # This file may be imported under two names, so the class is told by its own name.
     if OPTIONS in os.environ and not any(type(finder).__name__ == "MetricsBusFinder" for finder in sys.meta_path):
         sys.meta_path.insert(0, MetricsBusFinder(json.loads(os.environ[OPTIONS])))
