@@ -1,0 +1,92 @@
+"""What ``metricsbus rescore`` prints."""
+
+import shlex
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from metricsbus.analysis.text import WIDTH, counted, excerpt, number, safe, table
+
+Result = Mapping[str, Any]
+
+
+def lines_of(result: Result) -> list[str]:
+    sections = [
+        _rewards(result),
+        _groups(result),
+        _completions("gain", result["gains"]),
+        _completions("lose", result["losses"]),
+        _findings(result),
+        _problems(result),
+        [line for note in result["notes"] for line in textwrap.wrap(safe(note), WIDTH)],
+        [f"Next: metricsbus explain {safe(shlex.quote(result['output']))}"],
+    ]
+    return [line for section in sections if section for line in ["", *section]][1:]
+
+
+def _rewards(result: Result) -> list[str]:
+    def change(row: Result, field: str, spelled: Any) -> str:
+        return " -> ".join("-" if row[side] is None else spelled(row[side][field]) for side in ("before", "after"))
+
+    rows = [["reward", "weight", "mean", ""]]
+    for row in result["rewards"]:
+        what = "dropped" if row["after"] is None else "scored now" if row["called"] else "kept"
+        if row["after"] and row["after"]["missing"]:
+            what += f", with no score for {counted(row['after']['missing'], 'completion')}"
+        rows.append([row["name"], change(row, "weight", "{:g}".format), change(row, "mean", number), what])
+    count = counted(result["completions"], "completion")
+    count = (
+        count
+        if result["completions"] == result["of"]
+        else f"{result['completions']:,} of the {result['of']:,} completions"
+    )
+    return [safe(f"Rescored {count} of {result['run']}, into {result['output']}."), *table(rows)]
+
+
+def _groups(result: Result) -> list[str]:
+    fields = ("groups", "ranked_differently", "gained_signal", "lost_signal", "without_signal")
+    rows = [["split", "groups", "ranked differently", "gain a signal", "lose it", "have none now", "mean total"]]
+    for row in result["splits"]:
+        rows.append(
+            [row["split"], *(f"{row[name]:,}" for name in fields), f"{number(row['before'])} -> {number(row['after'])}"]
+        )
+    lines = [
+        f"{result['ranked_differently']:,} of {counted(result['groups'], 'group')} are ranked differently. "
+        "A group has a signal if its rewards are not all alike.",
+        *table(rows, right=range(1, 6)),
+    ]
+    before, after = result["wrong_over_right"].values()
+    if before is not None and after is not None and (before or after):
+        lines.append(
+            f"A wrong answer outranks a right one in {after:.1%} of the groups that have both; it was {before:.1%}."
+        )
+    return lines
+
+
+def _completions(way: str, rows: Iterable[Result]) -> list[str]:
+    lines = []
+    for row in rows:
+        advantage = " -> ".join(number(row[side]["advantage"], signed=True) for side in ("before", "after"))
+        reward = " -> ".join(number(row[side]["reward"]) for side in ("before", "after"))
+        where = f"{safe(row['split'])} step {row['step']}, prompt {row['prompt_id']}"
+        lines.append(f"  advantage {advantage}, reward {reward}, {where}")
+        if row["completion"] is not None:
+            lines += [
+                f"    prompt      {row['excerpt'] or ''}",
+                f"    completion  {excerpt(row['completion'], WIDTH - 16)}",
+            ]
+    return [f"Completions that {way} most", *lines] if lines else []
+
+
+def _findings(result: Result) -> list[str]:
+    rows = [
+        [state, f"{one['reward'] or 'the total'} {'paid' if state == 'gone' else 'pays'} for: {one['pattern']}"]
+        for state, found in result["findings"].items()
+        for one in found
+    ]
+    return ["Findings of explain", *table(rows)] if rows else ["explain finds no paid pattern, before or after."]
+
+
+def _problems(result: Result) -> list[str]:
+    rows = [[state, one["name"], one["message"]] for state, found in result["problems"].items() for one in found]
+    return ["Problems of check", *table(rows)] if rows else ["check finds no problem, before or after."]
