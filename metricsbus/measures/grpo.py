@@ -9,8 +9,9 @@ from metricsbus.measures.grpo_loss import k3
 from metricsbus.measures.work import LOSS
 from metricsbus.observations.online import Clipping, PolicyUpdate, ReferenceGap
 from metricsbus.recording.statistics import State
+from metricsbus.text import keys
 
-SAMPLER_RATIO = "~sampler_ratio"
+SAMPLER_RATIO, SAMPLER_WEIGHT = "~sampler_ratio", "~sampler_weight"
 
 
 def _masked(seen: PolicyUpdate, values: Tensor | None) -> Values:
@@ -124,3 +125,31 @@ def raw_correction(seen: PolicyUpdate) -> Values:
 @metric("sampling/frac_modified_importance_sampling_ratio", PolicyUpdate, replaces=True, sliced=False)
 def correction_was_bounded(seen: PolicyUpdate) -> Values:
     return _masked(seen, seen.correction.get("modified"))
+
+
+@metric(SAMPLER_WEIGHT, PolicyUpdate, groups=("time",), only_in="train", sliced=False)
+def sampler_weight(seen: PolicyUpdate) -> Values:
+    """The weight that the sampler correction gives each token in the loss."""
+    if (used := seen.correction.get("used")) is None:
+        return None
+    return used, seen.tokens.layout.sum(seen.tokens.mask) if used.ndim == 1 else seen.tokens.mask
+
+
+def _weight_lost(states: Mapping[str, State]) -> float | None:
+    """Uncut importance ratios have a mean of 1, so what the mean lacks was masked or truncated away."""
+    kept = states.get(SAMPLER_WEIGHT, State()).value("mean")
+    return None if kept is None else max(1 - kept, 0.0)
+
+
+@after_merge("waste/sampler_share", PolicyUpdate, groups=("time",), only_in="train", sliced=False, chart="Throughput")
+def sampler_waste(states: Mapping[str, State]) -> Merged:
+    return None if (lost := _weight_lost(states)) is None else (lost, states[SAMPLER_WEIGHT].weight)
+
+
+@after_merge("waste/token_share", PolicyUpdate, groups=("time",), only_in="train", sliced=False, chart="Throughput")
+def waste_with_sampler(states: Mapping[str, State]) -> Merged:
+    """If 20% of a rollout's tokens teach nothing, and the correction halves the weight of the rest, 60% is waste."""
+    rollout, lost = states.get(f"{keys.DIAGNOSTIC}waste/token_share", State()), _weight_lost(states)
+    if lost is None or (wasted := rollout.value("mean")) is None:
+        return None
+    return wasted + (1 - wasted) * lost, rollout.weight
