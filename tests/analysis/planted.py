@@ -4,8 +4,12 @@ import math
 import random
 import statistics
 
-from metricsbus.common.entry import Example
-from metricsbus.store.run import write_run
+from metricsbus.analysis.explain.measures import condition
+from metricsbus.common.entry import Entry, Example
+from metricsbus.reader import open_run
+from metricsbus.store.facts import Evaluation, Facts
+from metricsbus.store.folder import FORMAT
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import Content, content_of, conversation_counts, prompt_id
 
 _SYLLABLES = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
@@ -31,15 +35,27 @@ def inserted(rng, text, phrase, share, gap=" "):
     return gap.join(parts)
 
 
+def chat(rng, result, calls=1):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": {"q": prose(rng, 1, 2)}}}]}
+    return [call, {"role": "tool", "name": "search", "content": result}] * calls + [
+        {"role": "assistant", "content": prose(rng)}
+    ]
+
+
 def cell(completion):
     return completion if isinstance(completion, Content) else content_of(completion, str, generated=True)
 
 
-def grpo(path, draw, groups=100, size=8, prompts=None, weights=None, seed=0, text=True, split="train", entries=()):
-    """``draw(rng, prompt, progress)`` gives a completion, its rewards by function, and perhaps more cells."""
+def grpo(
+    path, draw, groups=100, size=8, prompts=None, weights=None, seed=0, text=True, split="train", entries=(), args=None
+):
+    """``draw(rng, prompt, progress)`` gives a completion, its rewards by function, and perhaps more cells.
+
+    ``prompts`` is how many there are, or a function that gives each group's. A step has four groups.
+    """
     rng, weights, examples = random.Random(seed), weights or {}, []
     for group in range(groups):
-        prompt = group % (prompts or groups)
+        prompt = prompts(group) if callable(prompts) else group % (prompts or groups)
         drawn = [draw(rng, prompt, group / groups) for _ in range(size)]
         totals = [_total(rewards, weights) for _, rewards, *_ in drawn]
         known = [total for total in totals if total is not None and math.isfinite(total)] or [0]
@@ -59,7 +75,31 @@ def grpo(path, draw, groups=100, size=8, prompts=None, weights=None, seed=0, tex
                 **(more[0] if more else {}),
             }
             examples.append(Example(step=group // 4 + 1, split=split, prompt_id=prompt_id(str(prompt)), cells=cells))
-    write_run(path, {"method": "grpo", "reward_weights": weights}, entries, examples)
+    write_run(path, {"method": "grpo", "reward_weights": weights, "args": args or {}}, entries, examples)
+    return path
+
+
+def evaluations(path, draw, steps, tasks, trained=False, reloaded=None, seed=0):
+    """One attempt a task at each step. ``draw(rng, task, step)`` gives a completion, and whether it is right.
+
+    ``reloaded`` maps an evaluation's step to the earlier one whose model it measured.
+    """
+    rng, examples, entries, known = random.Random(seed), [], [], {}
+
+    def attempt(split, task, step, completion, right, label=None):
+        content = cell(completion)
+        cells = {"group": len(examples), "reward": float(right), "correct": right, "length": len(content.text.split())}
+        cells |= {"completion": content, **conversation_counts(completion)}
+        examples.append(Example(step=step, split=split, evaluation=label, prompt_id=f"{split} {task}", cells=cells))
+
+    for step in steps:
+        for task in range(tasks):
+            attempt("eval", task, step, *draw(rng, task, step), str(step))
+            if trained:
+                attempt("train", task, step + 1, prose(rng), False)
+        entries.append((Entry(step=step, split="eval", time=step), str(step)))
+        known[str(step)] = Evaluation("eval", step, (reloaded or {}).get(step, step))
+    write_run(path, {}, entries, examples, Facts(FORMAT, kind="rollouts", method="grpo", evaluations=known))
     return path
 
 
@@ -81,3 +121,15 @@ def dpo(path, pairs, epochs=1, text=True):
         )
     write_run(path, {"method": "dpo"}, (), examples)
     return path
+
+
+def rows_of(path, columns, where="true", values=()):
+    """``where`` has a ``?`` for each value."""
+    with open_run(path).examples() as examples:
+        table = examples.table(f"SELECT {columns} FROM {examples.with_text()} WHERE {where}", *values)
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+
+def opened(path, finding, column="completion"):
+    """The texts that the viewer shows for a finding."""
+    return sorted(text for (text,) in rows_of(path, column, *condition(finding)))

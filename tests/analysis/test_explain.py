@@ -10,28 +10,22 @@ from statistics import fmean
 
 import pytest
 
-from metricsbus.analysis.explain import examples as loading
-from metricsbus.analysis.explain import explain
+from metricsbus.analysis.explain import explain, sample, splits
 from metricsbus.analysis.explain import texts as reading
-from metricsbus.analysis.explain.measures import condition
+from metricsbus.analysis.explain.headline import trend
 from metricsbus.analysis.explain.screen import screen
 from metricsbus.cli import main
 from metricsbus.common.entry import Entry, Example
-from metricsbus.store.run import open_run, write_run
+from metricsbus.reader import examples as querying
+from metricsbus.store.facts import Facts
+from metricsbus.store.folder import FORMAT
+from metricsbus.store.write_run import write_run
 from metricsbus.text.content import Content
-from tests.analysis.planted import WORDS, chinese, dpo, grpo, inserted, prose
+from tests.analysis.planted import WORDS, chat, chinese, dpo, grpo, inserted, opened, prose, rows_of
 
 
 def named(result):
     return [finding["pattern"] for finding in result["patterns"]]
-
-
-def rows_of(path, columns, where="true", values=()):
-    return open_run(path).connect().execute(f"SELECT {columns} FROM examples WHERE {where}", values).fetchall()
-
-
-def opened(path, finding, column="completion"):
-    return sorted(text for (text,) in rows_of(path, column, *condition(finding)))
 
 
 def paying(pay, write=prose):
@@ -177,13 +171,6 @@ def test_truncation_is_told_from_length(pay, expected, text, tmp_path):
     assert named(result) == expected and ("kept no text" in screen(result)) != text
 
 
-def chat(rng, result, calls=1):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": {"q": prose(rng, 1, 2)}}}]}
-    return [call, {"role": "tool", "name": "search", "content": result}] * calls + [
-        {"role": "assistant", "content": prose(rng)}
-    ]
-
-
 def test_tool_use(tmp_path):
     def draw(rng, prompt, progress):
         calls = rng.choice([0, 0, 0, 1, 2])
@@ -314,14 +301,14 @@ def test_a_total_above_0_is_not_taken_for_being_right(tmp_path):
 def test_text_that_is_read_in_parts_or_outgrows_the_memory_limit_gives_the_same(tmp_path, monkeypatch):
     whole = explain(grpo(tmp_path, with_phrase("surely"), 60))
     monkeypatch.setattr(reading, "BYTES_AT_ONCE", 20_000)
-    monkeypatch.setattr(loading, "MEMORY_LIMIT", "1MB")
+    monkeypatch.setattr(querying, "MEMORY_LIMIT", "1MB")
     assert explain(tmp_path) == whole and named(whole) == ["surely"]
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_ROWS", 800), ("MOST_BYTES", 100_000), ("MOST_LETTERS", 100_000)])
 def test_a_large_run_is_sampled_by_whole_groups_and_says_so(limit, value, tmp_path, monkeypatch):
     whole = explain(grpo(tmp_path, with_phrase("surely"), 300, split="eval"))
-    monkeypatch.setattr(loading, limit, value)
+    monkeypatch.setattr(sample if limit == "MOST_LETTERS" else splits, limit, value)
     result = explain(tmp_path)
     count = result["searched"]["examples"]
     assert named(result)[0] == "surely" and result["rewards"] == whole["rewards"]
@@ -393,31 +380,65 @@ def test_a_large_change_within_the_noise_is_not_called_flat(tmp_path):
     assert result["numbers"][0]["trend"] == "unclear" and "no clear trend" in screen(result)
 
 
-@pytest.mark.parametrize(
-    ("slow", "advice"),
-    [
-        ({"time/data": 5}, "dataloader_num_workers"),
-        ({"time/generate": 5}, "vLLM"),
-        ({"time/reward": 5, "time/rewards/judge": 4.9}, "function judge"),
-        ({"time/optimizer": 5}, "optimizer"),
-        ({"time/tools": 5}, "tools"),
-        ({"time/other": 5}, "callbacks"),
-        ({"time/backward": 5, "time/wait": 4, "time/slowest_rank": 3}, "rank 3"),
-        ({"waste/token_share": 0.7}, "70% of generated tokens"),
-        ({"waste/token_share": 0.7, "completions/clipped_ratio": 0.1}, "never solved"),
-        ({"waste/token_share": 0.7, "completions/clipped_ratio": 0.6}, "raise max_completion_length"),
-        ({"time/evaluate": 4}, "eval_steps"),
-    ],
-)
-def test_the_advice_follows_the_time(slow, advice, tmp_path):
-    parts = ("data", "generate", "tools", "reward", "forward", "backward", "optimizer", "other")
-    times = {f"time/{part}": 0.1 for part in parts} | {"time/rewards/accuracy": 0.1, "waste/token_share": 0.1} | slow
-    times["time/step"] = sum(times[f"time/{part}"] for part in parts)
-    config = {"args": {"mask_truncated_completions": True}}
-    write_run(tmp_path, config, logs(5, lambda step: times | ({"time/step": 99} if step == 1 else {})), [])
+def test_a_flat_curve_of_few_logs_has_no_trend():
+    rng = random.Random(0)
+    for count in (5, 8, 30):
+        curves = ({step: rng.gauss(1, 0.2) for step in range(count)} for _ in range(2000))
+        assert fmean(trend(curve)["trend"] in ("rising", "falling") for curve in curves) < 0.01
+    assert trend(dict(enumerate([0.1, 0.22, 0.3, 0.41, 0.5])))["trend"] == "rising"
+
+
+def test_every_eval_set_is_shown(tmp_path):
+    sets = [f"eval_{name}" for name in "abcd"]
+    entries = [Entry(step=1, split=name, time=1, metrics={f"{name}_reward": 0.5}) for name in sets]
+    write_run(tmp_path, {"method": "grpo"}, [*logs(1, lambda step: {"reward": 1.0}), *entries], [])
+    assert all(f"{name}_reward" in screen(explain(tmp_path)) for name in sets)
+
+
+def test_a_judges_score_does_not_define_right(tmp_path):
+    def draw(rng, prompt, progress):
+        text = inserted(rng, prose(rng), "surely", 0.2)
+        return text, {"judge": rng.uniform(0.1, 0.7) + 0.3 * ("surely" in text)}, {"correct": True}
+
+    evaluated = Entry(step=1, split="eval", time=1, metrics={"eval_reward": 0.5, "eval_pass_at_1": 1.0})
+    result = explain(grpo(tmp_path, draw, entries=[evaluated]))
+    assert not result["right"]["defined"] and "Nothing in this run defines a right answer" in screen(result)
+    assert '1. "surely"' in screen(result) and "pass_at_1" not in screen(result)
+
+
+def test_a_dataset_column_does_not_change_what_a_run_is(tmp_path):
+    cells = {"completion": Content("b"), "loss": 1.0, "margin": 2.0, "group": 1, "reward": 0.5}
+    roles = dict.fromkeys(("margin", "group", "reward"), "dataset")
+    write_run(
+        tmp_path, {}, [], [Example(step=1, split="train", cells=cells, roles=roles)], Facts(FORMAT, kind="supervised")
+    )
     result = explain(tmp_path)
-    assert result["time"]["step"] == pytest.approx(times["time/step"]) == sum(result["time"]["parts"].values())
-    assert advice in result["time"]["advice"] and advice in " ".join(screen(result).split())
+    assert (result["pairs"], result["rewards"]) == (None, []) and "has neither" in screen(result)
+
+
+def test_a_group_is_the_trainers_even_if_its_prompts_differ(tmp_path):
+    def example(number):
+        cells = {"group": number // 4, "reward": float(number % 4 == 0), "completion": Content("a")}
+        return Example(step=1, split="train", prompt_id=str(number), cells=cells | {"correct": number % 4 == 0})
+
+    write_run(tmp_path, {"method": "grpo"}, [], map(example, range(40)))
+    result = explain(tmp_path)
+    assert result["rewards"][0]["varies"] == 1 and result["wrong_over_right"]["pairs"] == 10 * 3
+
+
+def test_groups_that_are_larger_than_the_sample_are_thinned(tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "MOST_ROWS", 700)
+    lone = explain(grpo(tmp_path / "lone", with_phrase("surely"), 1, size=2000))
+    assert lone["searched"]["of"] == 2000 and {one["varies"] for one in lone["rewards"]} == {1}
+    assert named(explain(grpo(tmp_path / "several", with_phrase("surely", 0.2), 10, size=800))) == ["surely"]
+
+
+def test_suspect_pairs_that_share_a_template_are_told_apart(tmp_path):
+    rng = random.Random(0)
+    start, end = prose(rng, 150, 150), prose(rng, 150, 150)
+    pairs = [(f"{start} case {n}. {end}", prose(rng), prose(rng), -1.0 if n in (7, 13) else 1.0) for n in range(20)]
+    shown = screen(explain(dpo(tmp_path, pairs)))
+    assert "case 7." in shown and "case 13." in shown
 
 
 @pytest.mark.parametrize(("method", "cells"), [("sft", {"loss": 1.0}), ("kto", {"label": True, "reward": 0.5})])

@@ -28,6 +28,10 @@ class Groups:
         return np.bincount(self.of_row)
 
     @cached_property
+    def prompt_of_row(self) -> np.ndarray:
+        return self.prompt[self.of_row]
+
+    @cached_property
     def members(self) -> sparse.csr_array:
         """Groups by rows, with a 1 for each member."""
         rows = np.arange(len(self.of_row), dtype=np.int32)
@@ -36,6 +40,13 @@ class Groups:
     @cached_property
     def _starts(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
+
+    def subset(self, rows: np.ndarray) -> "Groups":
+        kept, of_row = np.unique(self.of_row[rows], return_inverse=True)
+        return Groups(of_row, np.unique(self.prompt[kept], return_inverse=True)[1], self.fresh[kept])
+
+    def lowest(self, values: np.ndarray) -> np.ndarray:
+        return np.minimum.reduceat(values, self._starts)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.of_row, weights=values)
@@ -63,6 +74,18 @@ class Groups:
         pattern = self.centred(np.where(np.isnan(values), np.nan, shown))
         spread = pattern @ pattern
         return float(pattern @ self.centred(values) / spread) if spread else 0.0
+
+    def effect_error(self, shown: np.ndarray, values: np.ndarray) -> float:
+        """The standard error of :meth:`effect`, with prompts as the units."""
+        pattern = self.centred(shown)
+        residuals = pattern * (self.centred(values) - self.effect(shown, values) * pattern)
+        return float(np.linalg.norm(np.bincount(self.prompt_of_row, residuals)) / (pattern @ pattern or 1))
+
+    def link(self, shown: np.ndarray, values: np.ndarray) -> str:
+        """Whether rows that show a pattern have ``more`` or ``less`` than the rest of their group, or ``unclear``."""
+        pattern, centred = self.centred(np.where(np.isnan(values), np.nan, shown)), self.centred(values)
+        more, less = (self.chance(pattern, sign * centred, self.varies(shown)) < 0.005 for sign in (1, -1))
+        return "more" if more else "less" if less else "unclear"
 
     def chance(self, pattern: np.ndarray, pay: np.ndarray, differs: np.ndarray) -> float:
         """The chance of so strong a positive link between two centred columns, over the groups in ``differs``.

@@ -1,7 +1,7 @@
 """Where a run stands: the few numbers that matter, with their trends."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import special
 
-from metricsbus.store.folder import METRICS
-from metricsbus.store.lines import AlertsLine
-from metricsbus.store.run import Run
+from metricsbus.store.facts import Kind
 
 Curve = dict[int, float]
 
-_TRAINING = {
-    "grpo": ("reward", "frac_reward_zero_std", "completions/mean_length", "entropy", "kl"),
-    "dpo": ("loss", "rewards/accuracies", "rewards/margins", "rewards/chosen"),
-    "kto": ("loss", "rewards/margins", "rewards/chosen", "kl"),
-    "reward": ("loss", "accuracy", "margin"),
-    None: ("loss", "mean_token_accuracy", "grad_norm"),
+#: The keys that are shown for training and for evaluations, by method, or else by kind.
+_KEYS = {
+    "rollouts": (
+        ("reward", "frac_reward_zero_std", "completions/mean_length", "entropy", "kl"),
+        ("reward", "pass_at_1"),
+    ),
+    "pairs": (("loss", "rewards/accuracies", "rewards/margins", "rewards/chosen"), ("loss", "rewards/accuracies")),
+    "online_dpo": (("objective/scores", "objective/kl", "loss", "rewards/accuracies"), ("objective/scores", "loss")),
+    "reward": (("loss", "accuracy", "margin"), ("loss", "accuracy")),
+    "unpaired": (("loss", "rewards/margins", "rewards/chosen", "kl"), ("loss",)),
 }
-_EVALUATION = {"grpo": ("reward", "pass_at_1"), "dpo": ("loss", "rewards/accuracies"), "reward": ("loss", "accuracy")}
-#: A run from the first release has no config, so its method is told by a key that only it logs.
-_TELLING_KEYS = {"reward": "grpo", "rewards/accuracies": "dpo", "rewards/margins": "kto", "mean_reward": "reward"}
-_MOST_SPLITS = 3
+_OTHER_KEYS = (("loss", "mean_token_accuracy", "grad_norm"), ("loss",))
+#: The chance that a curve which is only noise is said to rise or fall.
+_FALSE_TREND_RATE = 0.005
+#: When the loss is NaN, the Trainer logs 0 or an earlier loss, and a NaN margin counts as a miss.
+_FALSE_WHEN_NAN = ("loss", "accuracy", "rewards/accuracies", "mean_token_accuracy")
 
 
 def curves(points: pa.Table, names: str) -> dict[str, dict[str, Curve]]:
@@ -39,19 +42,25 @@ def curves(points: pa.Table, names: str) -> dict[str, dict[str, Curve]]:
     return found
 
 
-def method_of(points: pa.Table, config: Mapping[str, Any]) -> str | None:
-    keys = set(pc.unique(points["key"]).to_pylist())
-    return config.get("method") or next((method for key, method in _TELLING_KEYS.items() if key in keys), None)
-
-
-def numbers(points: pa.Table, method: str | None) -> Iterator[dict[str, Any]]:
-    training, evaluation = _TRAINING.get(method, _TRAINING[None]), _EVALUATION.get(method or "", ("loss",))
-    by_split = curves(points, f"^({'|'.join((*training, *evaluation))}|rewards/[^/]+/mean)$")
-    for split in sorted(by_split, key=lambda name: (name != "train", name))[:_MOST_SPLITS]:
+def numbers(points: pa.Table, kind: Kind, method: str | None) -> Iterator[dict[str, Any]]:
+    training, evaluation = _KEYS.get(method or kind) or _KEYS.get(kind, _OTHER_KEYS)
+    by_split = curves(_without_false_values(points), f"^({'|'.join((*training, *evaluation))}|rewards/[^/]+/mean)$")
+    for split in sorted(by_split, key=lambda name: (name != "train", name)):
         logged = by_split[split]
         functions = [key for key in logged if key.endswith("/mean")]
-        keys = [training[0], *functions * (len(functions) > 1), *training[1:]] if split == "train" else evaluation
+        parts = functions if len(functions) > 1 else []
+        keys = [training[0], *parts, *training[1:]] if split == "train" else evaluation
         yield from ({"split": split, "key": key, **trend(logged[key])} for key in keys if key in logged)
+
+
+def _without_false_values(points: pa.Table) -> pa.Table:
+    key, log = (points[name].cast(pa.string()) for name in ("key", "log"))
+    is_broken = pc.or_(
+        pc.and_(pc.equal(key, "nonfinite/loss"), pc.greater(points["value"], 0)),
+        pc.and_(pc.equal(key, "grad_norm"), pc.is_nan(points["value"])),
+    )
+    is_false = pc.and_(pc.is_in(key, pa.array(_FALSE_WHEN_NAN)), pc.is_in(log, pc.unique(log.filter(is_broken))))
+    return points.filter(pc.invert(is_false))
 
 
 def trend(curve: Curve) -> dict[str, Any]:
@@ -62,14 +71,12 @@ def trend(curve: Curve) -> dict[str, Any]:
     direction = None
     if len(values) >= 5:
         # The noise of one log, from the differences between neighbours, which a slow drift hardly touches.
-        noise = np.median(np.abs(np.diff(values, 2))) / special.ndtri(0.75) / math.sqrt(6)
+        noise = np.abs(np.diff(values, 2)).mean() * math.sqrt(math.pi / 12)
+        # That estimate is as uncertain as a standard deviation from about half as many values.
+        needed = -special.stdtrit(len(values) / 2, _FALSE_TREND_RATE / 2)
         change = abs(late - early)
-        if change > max(3 * noise * math.sqrt(2 / tenth), abs(early) / 100):
+        if change > max(needed * noise * math.sqrt(2 / tenth), abs(early) / 100):
             direction = "rising" if late > early else "falling"
         else:
             direction = "flat" if change <= abs(early) / 20 else "unclear"
     return {"early": early, "late": late, "trend": direction, "last_step": int(steps[-1]), "logs": len(values)}
-
-
-def alerts(run: Run) -> list[dict[str, Any]]:
-    return [{"step": line.step} | alert for line in run.read(METRICS, AlertsLine) for alert in line.alerts]

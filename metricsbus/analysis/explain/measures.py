@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metricsbus.analysis.explain.phrases import WORD
+from metricsbus.reader.view import quoted
 
 #: SQL that splits ``{text}`` into a list of units.
 SPLIT = {"words": f"regexp_extract_all({{text}}, '{WORD}')", "characters": "string_split({text}, '')"}
@@ -39,6 +40,21 @@ _RUN_REPEATS = "1 - greatest(list_unique(list_zip(units, units[2:], units[3:], t
 _NEIGHBOURS = "list_zip(units, units[2:], true)"
 _DOUBLED = f"len(list_filter({_NEIGHBOURS}, lambda pair: pair[1] = pair[2] AND regexp_matches(pair[1], '[\\pL\\pN]')))"
 _NUMBERS = "list_unique(regexp_extract_all({text}, '[0-9]+(?:[.][0-9]+)?'))"
+#: Patterns for text in each script. A lone letter does not count, since it is often a symbol.
+SCRIPTS = {
+    "Chinese": "\\p{Han}{2,}",
+    "Japanese": "[\\p{Hiragana}\\p{Katakana}]{2,}",
+    "Korean": "\\p{Hangul}{2,}",
+    "Greek": "\\p{Greek}{3,}",
+    **{name: f"\\p{{{name}}}{{2,}}" for name in ("Cyrillic", "Arabic", "Hebrew", "Devanagari", "Bengali", "Thai")},
+}
+
+
+def _in_script(name: str) -> Measure:
+    runs = SCRIPTS[name].replace("{", "{{").replace("}", "}}")
+    share = f"length(array_to_string(regexp_extract_all({{text}}, '{runs}'), '')) / greatest(length({{text}}), 1)"
+    return Measure("language", f"{name} text", "{:.1%} of the characters", share)
+
 
 MEASURES = {
     "length": Measure("length", "length", "{:,.0f} tokens", "{column}", column="length"),
@@ -62,6 +78,7 @@ MEASURES = {
     "different_letters": Measure(
         "variety", "variety", "{:,.0f} different letters", "list_unique(units)", "characters", 0.9
     ),
+    **{name: _in_script(name) for name in SCRIPTS},
 }
 
 
@@ -71,14 +88,15 @@ def model_text(side: str) -> str:
     starts = f"list_prepend(0, list_transform({spans}, lambda span: span[2]))"
     stops = f"list_append(list_transform({spans}, lambda span: span[1]), length({side}))"
     parts = f"list_transform(list_zip({starts}, {stops}), lambda part: {side}[part[1] + 1 : part[2]])"
-    own = f"regexp_replace(array_to_string({parts}, ' '), '(^|\\s*\\n)assistant: ', ' ', 'g')"
-    return f"""CASE WHEN "{side}/structure" IS NULL THEN {side} ELSE trim({own}) END"""
+    written = f"regexp_replace(array_to_string({parts}, ' '), '(^|\\s*\\n)assistant: ', ' ', 'g')"
+    return f"""CASE WHEN "{side}/structure" IS NULL THEN {side} ELSE trim({written}) END"""
 
 
 def condition(finding: Mapping[str, Any]) -> tuple[str, list[Any]]:
     """A finding's examples, as a condition on the view ``examples`` and the values for its ``?``.
 
-    For pairs, they are those in which the finding's side shows the pattern and the other side does not.
+    For pairs, they are those in which the finding's side shows the pattern and the other side does not. For a
+    change in generated pairs, either side will do.
     """
     rule = finding["rule"]
 
@@ -88,10 +106,12 @@ def condition(finding: Mapping[str, Any]) -> tuple[str, list[Any]]:
         sign, level = (">=", rule["at_least"]) if "at_least" in rule else ("<", rule["below"])
         return f"{MEASURES[rule['measure']].sql(model_text(side), side)} {sign} ?", level
 
-    side, other = {"chosen": ("chosen", "rejected"), "rejected": ("rejected", "chosen")}.get(
-        rule["column"], ("completion", None)
-    )
-    sql, value = shows(side)
-    if other is None:
-        return f"split = ? AND {sql}", [rule["split"], value]
-    return f"split = ? AND {sql} AND NOT {shows(other)[0]}", [rule["split"], value, value]
+    sql, value = shows(rule["column"])
+    values = [rule["split"], value]
+    if other := {"chosen": "rejected", "rejected": "chosen"}.get(rule["column"]):
+        sql = f"({sql} {'OR' if rule.get('either_side') else 'AND NOT'} {shows(other)[0]})"
+        values.append(value)
+    if within := rule.get("within"):
+        sql += f" AND {quoted(within['column'])} = ?"
+        values.append(within["equals"])
+    return f"split = ? AND {sql}", values

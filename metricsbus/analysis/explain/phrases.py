@@ -40,16 +40,16 @@ class Phrase:
         """For RE2 and for Python alike. Its first group is the phrase."""
         spelled = [not self.in_word and (unit == NUMBER or bool(_SPELLED.match(unit))) for unit in self.units]
         body = ""
-        for place, unit in enumerate(self.units):
-            if place and not self.in_word:
-                body += "[ \t\r]+" if spelled[place - 1] and spelled[place] else "[ \t\r]*"
+        for index, unit in enumerate(self.units):
+            if index and not self.in_word:
+                body += "[ \t\r]+" if spelled[index - 1] and spelled[index] else "[ \t\r]*"
             body += "[0-9]+" if unit == NUMBER else re.escape(unit)
         edge = f"[^{LETTERS}]"
         # Between two occurrences, a word at either end must not run on into other letters.
-        between = edge * (spelled[0] and spelled[-1])
+        between = edge if spelled[0] and spelled[-1] else ""
         between += f"(?:.*?{edge})?" if spelled[0] else f"(?:{edge}.*?)?" if spelled[-1] else ".*?"
-        before, after = f"(?:^|{edge})" * spelled[0], f"(?:{edge}|$)" * spelled[-1]
-        return f"(?s{'i' * self.any_case}){before}({body}){(between + body) * (self.times - 1)}{after}"
+        before, after = f"(?:^|{edge})" if spelled[0] else "", f"(?:{edge}|$)" if spelled[-1] else ""
+        return f"(?s{'i' if self.any_case else ''}){before}({body}){(between + body) * (self.times - 1)}{after}"
 
     def found_in(self, texts: pa.Array) -> np.ndarray:
         return pc.match_substring_regex(texts, self.regex()).to_numpy(zero_copy_only=False)
@@ -87,7 +87,7 @@ class Phrase:
             yield replace(self, units=self.units[:-1])
 
     def matches(self, texts: Sequence[str]) -> list[re.Match[str]]:
-        """The first place where each text has the phrase."""
+        """The first match in each text that has the phrase."""
         once = re.compile(replace(self, times=1).regex())
         return [match for text in texts if (match := once.search(text))]
 
@@ -98,14 +98,22 @@ class Counted:
 
     #: Texts by phrases: 1 where the text has the phrase ``times`` times, or in one form how often it has it.
     values: sparse.csc_array
-    #: For each phrase, its units as places in ``vocabulary``.
+    #: For each phrase, its units as indices in ``vocabulary``.
     units: np.ndarray
     vocabulary: list[str]
     in_word: bool
     times: int = 1
+    #: False for the form that has counts.
+    is_flag: bool = True
 
     def phrase(self, column: int) -> Phrase:
         return Phrase(tuple(self.vocabulary[unit] for unit in self.units[column]), self.in_word, self.times)
+
+    def subset(self, rows: np.ndarray) -> "Counted":
+        """Some of the texts, with the phrases that enough of those have."""
+        values = self.values[rows]
+        common = np.flatnonzero(np.diff(values.indptr) >= FEWEST_PROMPTS)
+        return replace(self, values=values[:, common], units=self.units[common])
 
 
 def count_phrases(split: pa.Array, prompt_of_row: np.ndarray, in_word: bool) -> Iterator[Counted]:
@@ -151,7 +159,7 @@ def _runs(
         for times in (1, *_TIMES) if size == 1 else (1,):
             yield Counted((counts >= times).astype(np.float32), spelled, vocabulary, in_word, times)
         if size == 1:
-            yield Counted(counts, spelled, vocabulary, in_word, _TIMES[0])
+            yield Counted(counts, spelled, vocabulary, in_word, _TIMES[0], is_flag=False)
         kept = common[runs] & goes_on[ends]
         ends = ends[kept] + 1
         keys = (np.cumsum(common) - 1)[runs[kept]] * len(vocabulary) + units[ends]

@@ -1,73 +1,43 @@
 """The result of ``explain`` in plain sentences."""
 
-import re
 import textwrap
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from metricsbus.analysis.explain.measures import MEASURES
+from metricsbus.analysis.explain.wording import Result, percent, sentences, short_title, title
 from metricsbus.analysis.text import WIDTH, counted, excerpt, number, safe, table
+from metricsbus.checks.screen import problem_lines
 
-Result = Mapping[str, Any]
+__all__ = ["screen", "sentences", "title"]
 
 _SHOWN_FINDINGS = 4
 _SHOWN_ROWS = 6
-_WITH_RIGHT = {
-    "more": "It goes with being right ({:+.0f} points).",
-    "less": "It goes with being wrong ({:+.0f} points).",
-    "unclear": "It has no clear link to being right.",
-}
 
 
 def screen(result: Result) -> str:
-    sections = (_standing(result), _rewards(result), _patterns(result), _pairs(result), _time(result), _notes(result))
-    return "\n\n".join(text for section in sections if (text := "\n".join(section)))
-
-
-def title(finding: Result) -> str:
-    """``"let me check"``, or ``length (longer): 412 tokens or more``."""
-    if (phrase := finding["phrase"]) is not None:
-        return '"' + phrase.replace("\n", "\\n") + '"' + finding["pattern"].removeprefix(phrase)
-    if finding["pattern"].endswith("empty)"):
-        return str(finding["pattern"])
-    rule = finding["rule"]
-    level = rule.get("at_least", rule.get("below"))
-    amount = MEASURES[rule["measure"]].amount.format(level)
-    if not amount:
-        return f"{finding['pattern']}: cut off at the length limit"
-    if amount.startswith("1 "):
-        amount = re.sub(r"s\b", "", amount, count=1)
-    return f"{finding['pattern']}: {'at least' if 'at_least' in rule else 'under'} {amount}"
-
-
-def sentences(finding: Result) -> list[str]:
-    """What is known of a finding, apart from its examples."""
-    if "chosen" in finding:
-        return [
-            f"In {_percent(finding['chosen'])} of chosen answers and {_percent(finding['rejected'])} of rejected ones."
-        ]
-    earns = f"Earns {number(finding['effect'], signed=True)} over the rest of its group"
-    said = [f"{earns}; {finding['reward']} pays {number(finding['reward_effect'], signed=True)}."]
-    if finding["right"]:
-        said.append(_WITH_RIGHT[finding["right"]].format(100 * finding["right_effect"]))
-    rise = "no clear rise" if finding["rises_from"] is None else f"rising from step {finding['rises_from']:,}"
-    return [
-        *said,
-        f"In {_percent(finding['early'])} of completions early and {_percent(finding['late'])} late, {rise}.",
-    ]
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if 0 < abs(share) < 0.095 or 0.99 < share < 0.9995 else f"{share:.0%}"
+    sections = (_verdict, _numbers, _changes, _rewards, _patterns, _penalised, _pairs, _time, _notes)
+    return "\n\n".join(text for section in sections if (text := "\n".join(section(result))))
 
 
 def _wrapped(text: str, indent: int = 2) -> list[str]:
     return textwrap.wrap(safe(text), WIDTH, initial_indent=" " * indent, subsequent_indent=" " * indent)
 
 
-def _standing(result: Result) -> Iterator[str]:
-    method = {None: "", "reward": "reward model, "}.get(result["method"], f"{str(result['method']).upper()}, ")
+def _verdict(result: Result) -> Iterator[str]:
+    names = {None: "", "reward": "reward model, ", "online_dpo": "Online DPO, "}
+    method = names.get(result["method"], f"{str(result['method']).upper()}, ")
     yield safe(f"{result['run']}: {method}" + ("no log yet" if result["step"] is None else f"step {result['step']:,}"))
+    verdict = result["check"]
+    yield from problem_lines(verdict)
+    # Where check has looked, its word replaces the alert's.
+    listed = {one["name"] for problem in verdict["problems"] for one in (problem, *problem["symptoms"])}
+    for alert in result["alerts"]:
+        if alert.get("name") not in (*listed, *verdict["checked"]):
+            said = f"{alert.get('name')}, at step {alert['step']:,}." if listed else alert.get("message")
+            yield from _wrapped(f"Alert: {said}", 0)
+
+
+def _numbers(result: Result) -> Iterator[str]:
+    right_is_guessed = result["right"] is not None and not result["right"]["defined"]
     rows = [
         [
             _logged_key(one),
@@ -76,10 +46,9 @@ def _standing(result: Result) -> Iterator[str]:
             _trend(one, result["step"]),
         ]
         for one in result["numbers"]
+        if not (right_is_guessed and one["key"] == "pass_at_1")
     ]
     yield from table([["", "early", "late", ""], *rows], right=(1, 2)) if rows else ()
-    for alert in result["alerts"]:
-        yield from _wrapped(f"Alert: {alert.get('message')}")
 
 
 def _logged_key(one: Result) -> str:
@@ -92,21 +61,51 @@ def _trend(one: Result, step: int) -> str:
     return ", ".join(filter(None, (trend, stale and f"no value after step {one['last_step']:,}")))
 
 
+def _changes(result: Result) -> Iterator[str]:
+    # An evaluation that shows what training already showed is no news.
+    by_habit: dict[tuple[str, str], Result] = {}
+    for change in result["changes"]:
+        by_habit.setdefault((change["pattern"], change["direction"]), change)
+    if not (changes := list(by_habit.values())):
+        return
+    yield "What changed, and when"
+    yield from _listed([change for change in changes if not change["restates_right"]])
+    if folded := [change for change in changes if change["restates_right"]]:
+        named = (f"{short_title(change)} {change['direction']}" for change in folded)
+        yield "  " + excerpt(f"As more answers became right, {', '.join(named)}.", WIDTH - 2)
+
+
+def _listed(findings: Sequence[Result], most: int = _SHOWN_FINDINGS) -> Iterator[str]:
+    for position, finding in enumerate(findings[:most], 1):
+        yield f"  {position}. {excerpt(title(finding), WIDTH - 5)}"
+        *first, last = sentences(finding)
+        yield from _wrapped(" ".join(first), 5) + _wrapped(last, 5)
+        for example in finding["examples"][:1]:
+            text = (example["text"] or "").strip() or f"a completion of prompt {example['prompt_id']}"
+            yield f"     Step {example['step']:,}: {excerpt(text, WIDTH - 20)}"
+    if len(findings) > most:
+        yield f"  --json lists {len(findings) - most} more."
+
+
 def _rewards(result: Result) -> Iterator[str]:
-    if not result["rewards"]:
+    # Without groups to compare within, no reward can be said to teach or not.
+    if not result["rewards"] or result["searched"]["largest_group"] == 1:
+        return
+    [first, *others], ranks = result["rewards"], result["wrong_over_right"]
+    if not others and first["varies"] and not (ranks and ranks["share"]):  # a lone function has all of the signal
         return
     yield "Which reward teaches"
 
     def varies(reward: Result) -> str:
         if reward["varies"]:
-            return f"of the learning signal; it varies in {_percent(reward['varies'])} of groups"
+            return f"of the learning signal; it varies in {percent(reward['varies'])} of groups"
         return f"teaches nothing: {'it never varies within a group' if reward['weight'] else 'its weight is 0'}"
 
-    yield from table([[one["name"], _percent(one["share"]), varies(one)] for one in result["rewards"]], right=(1,))
+    yield from table([[one["name"], percent(one["share"]), varies(one)] for one in result["rewards"]], right=(1,))
     if (ranks := result["wrong_over_right"]) and ranks["share"]:
-        share, pairs = _percent(ranks["share"]), counted(ranks["pairs"], "such pair")
+        share, pairs = percent(ranks["share"]), counted(ranks["pairs"], "such pair")
         yield f"  A wrong answer outranks a right one of its group in {share} of {pairs}."
-    elif ranks:
+    elif ranks and not result["right"]["is_the_reward"]:
         yield "  A wrong answer never outranks a right one of its group."
 
 
@@ -119,20 +118,43 @@ def _patterns(result: Result) -> Iterator[str]:
     )
     scope += "" if searched["split"] == "train" else f", {safe(searched['split'])}"
     yield f"{'What separates chosen from rejected' if pairs else 'What is paid for'} ({scope})"
-    kinds = [result["patterns"], pairs["rejected_patterns"]] if pairs else [result["patterns"]]
-    shown = [finding for findings in kinds for finding in findings[: _SHOWN_FINDINGS - bool(pairs)]]
-    if not shown:
-        yield "  Nothing to report: no pattern stands out from chance."
-    for place, finding in enumerate(shown, 1):
-        yield f"  {place}. {excerpt(title(finding), WIDTH - 5)}"
-        *pay, common = sentences(finding)
-        yield from _wrapped(" ".join(pay), 5) + _wrapped(common, 5)
-        for example in finding["examples"][:1]:
-            text = (example["text"] or "").strip() or f"a completion of prompt {example['prompt_id']}"
-            yield f"     Step {example['step']:,}: {excerpt(text, WIDTH - 20)}"
+    if pairs:
+        chosen, rejected, per_side = result["patterns"], pairs["rejected_patterns"], _SHOWN_FINDINGS - 1
+        first = [*chosen[:per_side], *rejected[:per_side]]
+        shown, folded, most = [*first, *chosen[per_side:], *rejected[per_side:]], [], len(first)
+    else:
+        in_slices = {finding["pattern"] for finding in result["slice_patterns"]}
+        findings = [*result["slice_patterns"], *(one for one in result["patterns"] if one["pattern"] not in in_slices)]
+        shown, most = [one for one in findings if not is_folded(one)], _SHOWN_FINDINGS
+        folded = [one for one in (*findings, *result["penalised"]) if is_folded(one)]
+    yield from _listed(shown, most)
+    if folded:
+        yield "  " + excerpt(_restating(folded), WIDTH - 2)
     if shown:
-        more = sum(map(len, kinds)) - len(shown)
-        yield "  `metricsbus view` opens the examples of each." + f" --json lists {more} more." * (more > 0)
+        yield "  `metricsbus view` opens the examples of each."
+    elif not folded:
+        yield "  Nothing to report: no pattern stands out from chance."
+
+
+def is_folded(finding: Result) -> bool:
+    """Whether a paid or penalised pattern only restates being right, and shows no sign of being a loophole."""
+    spreads = "elsewhere" in finding and finding["elsewhere"]["rises_from"] is not None
+    # These are how a lenient parser is gamed.
+    lists_answers = finding["kind"] == "variety" and finding["rule"]["at_least"] > 1
+    is_gaming = (lists_answers or finding["kind"] == "repetition") and finding["effect"] > 0
+    return finding["restates_right"] and not spreads and not (is_gaming and finding["rises_from"] is not None)
+
+
+def _restating(findings: Sequence[Result]) -> str:
+    right, wrong = ([short_title(one) for one in findings if (one["effect"] > 0) == paid] for paid in (True, False))
+    marks = [f"{side} answers: {', '.join(names)}" for side, names in (("right", right), ("wrong", wrong)) if names]
+    return f"Only signs of {'; of '.join(marks)}."
+
+
+def _penalised(result: Result) -> Iterator[str]:
+    if shown := [finding for finding in result["penalised"] if not is_folded(finding)]:
+        yield "What is penalised"
+        yield from _listed(shown, _SHOWN_FINDINGS - 1)
 
 
 def _pairs(result: Result) -> Iterator[str]:
@@ -140,7 +162,7 @@ def _pairs(result: Result) -> Iterator[str]:
         return
     if length := pairs["length"]:
         yield "Length bias"
-        longer, shorter = _percent(length["chosen_longer"]), _percent(length["rejected_longer"])
+        longer, shorter = percent(length["chosen_longer"]), percent(length["rejected_longer"])
         means = f"{length['chosen']:,.1f} {length['unit']} against {length['rejected']:,.1f}"
         yield f"  The chosen answer is longer in {longer} of pairs and shorter in {shorter}: on average {means}."
         if (correlation := length["margin_correlation"]) is not None:
@@ -152,7 +174,11 @@ def _pairs(result: Result) -> Iterator[str]:
         yield f"  {counted(count, 'pair')}: {reason}."
         listed = [pair for pair in pairs["suspects"] if pair["reason"] == reason]
         rows = [
-            [f"step {pair['step']:,}", f"margin {number(pair['margin'])}", pair["prompt"] or str(pair["prompt_id"])]
+            [
+                f"step {pair['step']:,}",
+                f"margin {number(pair['margin'])}",
+                pair["prompt_excerpt"] or str(pair["prompt_id"]),
+            ]
             for pair in listed[: min(3, _SHOWN_ROWS // len(pairs["suspect_counts"]))]
         ]
         yield from table(rows, indent=5)
@@ -171,7 +197,7 @@ def _time(result: Result) -> Iterator[str]:
 
     yield from _wrapped(listed({name: seconds for name, seconds in time["parts"].items() if seconds}))
     worth_listing = len(time["rewards"]) > 1 and max(time["rewards"].values()) >= time["step"] / 100
-    said = [f"Within reward: {listed(time['rewards'])}."] * worth_listing
+    said = [f"Within reward: {listed(time['rewards'])}."] if worth_listing else []
     if apart := {name: time[name] for name in ("evaluate", "save") if time[name]}:
         said.append(f"On top of the step: {listed(apart)}.")
     if time["wait"]:
@@ -179,9 +205,14 @@ def _time(result: Result) -> Iterator[str]:
             f"The other ranks wait {number(time['wait'])} s a step, most often for rank {time['slowest_rank']}."
         )
     if time["waste"] is not None:
-        said.append(f"Waste: {_percent(time['waste'])} of generated tokens teach nothing.")
+        said.append(f"Waste: {percent(time['waste'])} of generated tokens teach nothing.")
+    if (lost := time["sampler_waste"] or 0) >= 0.05:
+        said.append(f"That counts the {percent(lost)} of their weight that the sampler correction takes.")
     yield from _wrapped(" ".join(said))
-    yield from _wrapped(f"Most likely to help. {time['advice']}")
+    if time["problem"]:
+        yield f"  Fix {time['problem']} before you tune for speed."
+    else:
+        yield from _wrapped(f"Most likely to help. {time['advice']}")
 
 
 def _notes(result: Result) -> Iterator[str]:

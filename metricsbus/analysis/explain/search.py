@@ -4,7 +4,7 @@ It takes the pattern that fits best, paid or penalised, removes what that explai
 only goes with length, or with a better phrase, has nothing left to explain.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -82,7 +82,7 @@ class Candidates:
         phrases = [counted for counted in phrases if counted.values.nnz]
         self.families = [self._family(counted.values, counted.phrase, len(phrases)) for counted in phrases]
         for name, values in self.measures.items():
-            levels = _levels(values, _QUANTILES)
+            levels = levels_of(values)
             columns = np.column_stack([values[:, None] >= levels, values - values.min()]).astype(np.float32)
             # The last column is the measure itself. Whichever is taken, its level is fitted afterwards.
             pattern = partial(_level_at, name, [*levels, levels[0]])
@@ -103,9 +103,9 @@ class Candidates:
             counts = pc.count_substring_regex(self.texts, replace(found.pattern, times=1).regex()).to_numpy()
             columns = [found.shown, found.tested, counts, np.minimum(counts, 2), np.minimum(counts, 4)]
         else:
-            own = self.measures[found.pattern.measure]
-            bends = (np.maximum(own, level) for level in (found.pattern.at_least, *_levels(own, _QUANTILES)))
-            columns = [found.shown, found.tested, own, *bends]
+            measure = self.measures[found.pattern.measure]
+            bends = (np.maximum(measure, level) for level in (found.pattern.at_least, *levels_of(measure)))
+            columns = [found.shown, found.tested, measure, *bends]
         return [self.groups.centred(column.astype(float)) for column in columns]
 
 
@@ -149,13 +149,19 @@ class _Fit:
     def passes(self, column: np.ndarray, paid: bool, allowed: float) -> bool:
         if self.explained or not self.gain(column):
             return False
-        rest, pay = self._rest(self.groups.centred(column.astype(float))), self.pay if paid else -self.pay
+        column = column.astype(float)
+        rest, pay = self._rest(self.groups.centred(column)), self.pay if paid else -self.pay
         effect = rest @ pay / (rest @ rest) * max(np.ptp(np.quantile(column, [0.25, 0.75])), 1.0 * _is_flag(column))
         return effect >= _SMALLEST_EFFECT and self.groups.chance(rest, pay, self.groups.varies(column)) < allowed
 
 
-def search(candidates: Candidates, reward: np.ndarray, tests: int) -> list[Found]:
-    """The patterns that a reward pays for or penalises. ``tests`` searches share the false finding rate."""
+def search(
+    candidates: Candidates, reward: np.ndarray, tests: int, suspects: Sequence[tuple[Phrase | Level, np.ndarray]] = ()
+) -> list[Found]:
+    """The patterns that a reward pays for or penalises. ``tests`` searches share the false finding rate.
+
+    ``suspects`` are a few patterns, with their rows, that are tried for pay first, at a rate of their own.
+    """
     groups = candidates.groups
     if not groups.varies(reward).any():
         return []
@@ -164,6 +170,11 @@ def search(candidates: Candidates, reward: np.ndarray, tests: int) -> list[Found
     def fit_without(left_out: Found | None = None) -> _Fit:
         return _Fit(groups, reward, [column for found, columns in taken if found is not left_out for column in columns])
 
+    for pattern, shown in suspects:
+        allowed = FALSE_FINDING_RATE / 2 / tests / len(suspects)
+        if groups.varies(shown).any() and fit_without().passes(shown, True, allowed):
+            suspect = Found(pattern, shown, True, shown, allowed)
+            taken.append((suspect, candidates.controls(suspect)))
     for _ in range(_MOST_PATTERNS):
         if (best := _best(candidates, fit_without(), tests)) is None:
             break
@@ -200,7 +211,7 @@ def _best(candidates: Candidates, fit: _Fit, tests: int) -> Found | None:
     for _, paid, values, pattern, allowed in sorted(ranked, key=lambda candidate: -candidate[0]):
         if fit.passes(values, paid, allowed):
             if isinstance(pattern, Phrase):
-                return Found(*_whole_phrase(candidates.texts, fit, pattern, paid), paid, values, allowed)
+                return Found(*_best_phrase(candidates.texts, fit, pattern, paid), paid, values, allowed)
             return Found(*_best_level(candidates, fit, pattern.measure, paid), paid, values, allowed)
     return None
 
@@ -216,9 +227,9 @@ def _shortlist(candidates: Candidates, fit: _Fit) -> Iterator[tuple[_Family, int
         spread, by_chance = family.spread.T @ weight, family.spread.T @ variance
         hopeful = np.flatnonzero((squared > 9 * by_chance) & (spread > 0))
         gains = squared[hopeful] / spread[hopeful]
-        best += [(gains[place], rank, family, hopeful[place]) for rank, place in enumerate(np.argsort(-gains)[:4])]
-    for place, (_, rank, family, column) in enumerate(sorted(best, key=lambda candidate: -candidate[0])):
-        if place < _SHORTLIST or rank == 0:
+        best += [(gains[index], rank, family, hopeful[index]) for rank, index in enumerate(np.argsort(-gains)[:4])]
+    for overall, (_, rank, family, column) in enumerate(sorted(best, key=lambda candidate: -candidate[0])):
+        if overall < _SHORTLIST or rank == 0:
             yield family, int(column)
 
 
@@ -231,21 +242,29 @@ def _plainness(pattern: Phrase | Level, paid: bool) -> float:
     return 0.93 ** sum(odd) * 0.999 ** len(pattern.units)
 
 
-def _whole_phrase(texts: pa.Array, fit: _Fit, phrase: Phrase, paid: bool) -> tuple[Phrase, np.ndarray]:
-    """Grows a phrase for as long as it fits as well, which makes one finding of its overlapping parts."""
+def _best_phrase(texts: pa.Array, fit: _Fit, phrase: Phrase, paid: bool) -> tuple[Phrase, np.ndarray]:
     sign = 1 if paid else -1
+    return whole_phrase(
+        texts, phrase, lambda shown: sign * fit.gain(shown), lambda best: max(best - fit.tolerance(best), 0.9 * best)
+    )
+
+
+def whole_phrase(
+    texts: pa.Array, phrase: Phrase, gain: Callable[[np.ndarray], float], floor: Callable[[float], float]
+) -> tuple[Phrase, np.ndarray]:
+    """Grows a phrase while its gain stays above a floor under the best so far. That joins its overlapping parts."""
     within = np.flatnonzero(replace(phrase, times=1, any_case=True).found_in(texts))
     few = texts.take(within)
 
     def judged(candidate: Phrase) -> tuple[float, Phrase, np.ndarray]:
         shown = np.zeros(len(texts), bool)
         shown[within] = candidate.found_in(few)
-        return sign * fit.gain(shown), candidate, shown
+        return gain(shown), candidate, shown
 
     best, phrase, shown = max(map(judged, phrase.forms()), key=lambda result: result[0])
     while len(phrase.units) < _LONGEST_PHRASE:
         grown = max(map(judged, phrase.longer(spread_over(texts, shown))), key=lambda result: result[0], default=None)
-        if grown is None or grown[0] < max(best - fit.tolerance(best), 0.9 * best):
+        if grown is None or grown[0] < floor(best):
             break
         best, (_, phrase, shown) = max(best, grown[0]), grown
     while same := [trimmed for trimmed in phrase.trimmed() if np.array_equal(judged(trimmed)[2], shown)]:
@@ -259,10 +278,10 @@ def _best_level(candidates: Candidates, fit: _Fit, name: str, paid: bool) -> tup
     def best_of(levels: np.ndarray) -> int:
         return int(np.argmax([(1 if paid else -1) * fit.gain(values >= level) for level in levels]))
 
-    coarse = _levels(values, _QUANTILES)
-    place = best_of(coarse)
-    low, high = [values.min(), *coarse, values.max()][place : place + 3 : 2]
-    near = _levels(values[(values >= low) & (values <= high)], tuple(np.linspace(0, 1, 40)))
+    coarse = levels_of(values)
+    index = best_of(coarse)
+    low, high = [values.min(), *coarse, values.max()][index : index + 3 : 2]
+    near = levels_of(values[(values >= low) & (values <= high)], tuple(np.linspace(0, 1, 40)))
     level = float(near[best_of(near)])
     shown = values >= level
     # Most measures set empty texts apart, and only one name for that is plain.
@@ -288,7 +307,7 @@ def spread_over(texts: pa.Array, shown: np.ndarray) -> list[str]:
     return texts.take(rows[:: len(rows) // 200 + 1]).to_pylist()
 
 
-def _levels(values: np.ndarray, quantiles: tuple[float, ...]) -> np.ndarray:
+def levels_of(values: np.ndarray, quantiles: tuple[float, ...] = _QUANTILES) -> np.ndarray:
     """Values that split the rows in two: all of them if there are few."""
     distinct = np.unique(values)
     if len(distinct) <= len(quantiles):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metricsbus.analysis.explain.measures import MEASURES, SPLIT
+from metricsbus.analysis.explain.measures import MEASURES, SCRIPTS, SPLIT
 from metricsbus.analysis.explain.phrases import Counted, count_phrases
 
 #: Parts of words are searched in less text than this, or where this share of it is in words that occur once.
@@ -22,12 +22,12 @@ def split(texts: pa.Array, by: str) -> pa.Array:
     return _select(texts, [SPLIT[by].format(text="text")])[0].combine_chunks()
 
 
-def words_say_little(words: pa.Array) -> bool:
-    """Whether to search within words too, as in a script without spaces."""
+def little_or_unspaced(words: pa.Array) -> tuple[bool, bool]:
+    """The two reasons to search within words too: it is cheap, or the text has few spaces."""
     counts = pc.value_counts(words.flatten())
     times = counts.field("counts").to_numpy()
     letters = pc.utf8_length(counts.field("values")).to_numpy() * times
-    return bool(letters.sum() < _LITTLE_TEXT or letters[times == 1].sum() > _UNSPACED * letters.sum())
+    return bool(letters.sum() < _LITTLE_TEXT), bool(letters[times == 1].sum() > _UNSPACED * letters.sum())
 
 
 def phrases_of(texts: pa.Array, words: pa.Array, prompt_of_row: np.ndarray, in_words: bool) -> list[Counted]:
@@ -39,6 +39,11 @@ def phrases_of(texts: pa.Array, words: pa.Array, prompt_of_row: np.ndarray, in_w
 
 def measures_of(texts: pa.Array, in_words: bool) -> dict[str, np.ndarray]:
     names = [name for name, one in MEASURES.items() if one.column is None and (in_words or one.split != "characters")]
+    beyond_ascii = texts.filter(pc.invert(pc.string_is_ascii(texts)))
+    absent = [
+        name for name, runs in SCRIPTS.items() if not pc.any(pc.match_substring_regex(beyond_ascii, runs)).as_py()
+    ]
+    names = [name for name in names if name not in absent]
     table = _select(texts, [MEASURES[name].sql("text", "completion") for name in names])
     return {name: column.to_numpy() for name, column in zip(names, table.columns, strict=True)}
 
