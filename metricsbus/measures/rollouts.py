@@ -11,7 +11,6 @@ from metricsbus.observations.correct import deciding_function
 from metricsbus.observations.online import Completions, GroupRewards
 from metricsbus.recording.statistics import State
 from metricsbus.tensors.devices import send, wide
-from metricsbus.text.labels import Labeler
 
 #: Each function's part in the learning signal.
 SIGNAL = "~signal/{}"
@@ -41,7 +40,7 @@ def group_reward(seen: GroupRewards) -> Values:
 
 @metric("hist/advantage", GroupRewards, "distribution", groups=("histograms",))
 def advantage(seen: GroupRewards) -> Values:
-    return seen.advantages, seen.rewarded
+    return (seen.advantages, seen.rewarded) if seen.has_advantages else None
 
 
 def no_signal(groups: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ def share(states: Mapping[str, State]) -> Merged:
 @metric("waste/token_share", GroupRewards, groups=("time",), only_in="train", sliced=False, chart="Throughput")
 def wasted_tokens(seen: GroupRewards) -> Values:
     """Tokens teach nothing if their group has no advantage, or if the loss leaves them out."""
-    if seen.token_counts is None:
+    if seen.token_counts is None or not seen.has_advantages:
         return None
 
     def all_alike(groups: Tensor) -> Tensor:
@@ -178,7 +177,7 @@ def _calls_by_tool(seen: Completions) -> dict[str, Tensor]:
             # A name that the model made up is its text, and there is no end to them.
             name = call.name if seen.tools is None or call.name in seen.tools else "unknown"
             counts.setdefault(name, np.zeros((2, len(seen))))[:, row] += (1, call.failed)
-    return {Labeler()(name): torch.from_numpy(calls) for name, calls in counts.items()}
+    return {seen.label(name): torch.from_numpy(calls) for name, calls in counts.items()}
 
 
 @metric("tools/{}/calls", Completions, "sum", groups=("tools",), chart="Tools")

@@ -79,9 +79,9 @@ class Batch:
         }
         return [next(listed[row]) if row in listed else values[row] for row in self.rows]
 
-    def labels(self, column: str, label: Labeler | None = None) -> list[str]:
+    def labels(self, column: str, label: Labeler) -> list[str]:
         if column not in self._labels:
-            self._labels[column] = list(map(label or Labeler(), self.column(column)))
+            self._labels[column] = list(map(label, self.column(column)))
         return self._labels[column]
 
 

@@ -61,7 +61,7 @@ def without_filler(values: Tensor, weights: Tensor | None, batch: Batch) -> Tens
     return keep if weights is None else weights.masked_fill(~keep, 0)
 
 
-def slices(key: str, values: Tensor, batch: Batch | None, by: Any, label: Labeler | None = None) -> Slices | None:
+def slices(key: str, values: Tensor, batch: Batch | None, by: Any, label: Labeler) -> Slices | None:
     """``by`` is a column's name, or ``{name: labels}``."""
     if isinstance(by, str):
         if batch is None:
@@ -69,7 +69,7 @@ def slices(key: str, values: Tensor, batch: Batch | None, by: Any, label: Labele
         column, labels = by, batch.labels(by, label)
     elif isinstance(by, Mapping) and len(by) == 1:
         [(column, given)] = by.items()
-        labels = list(map(label or Labeler(), given.tolist() if hasattr(given, "tolist") else given))
+        labels = list(map(label, given.tolist() if hasattr(given, "tolist") else given))
         batch = batch or Batch.of(len(values))
         if len(labels) != batch.size:
             raise ValueError(f"{key!r}: slice_by has {len(labels)} labels for {batch.size} examples.")

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from metricsbus.store.attempt import Attempt
 from metricsbus.store.folder import EXAMPLES, IMAGES, SAMPLES, TEXTS, UNUSED, Link, window_path
 from metricsbus.store.journal import ranks_with_journals, read_journal
 from metricsbus.store.parts import list_parts, without_merged
@@ -24,10 +23,6 @@ class Budget(NamedTuple):
     def of(cls, gigabytes: float, has_tables: bool, has_examples: bool) -> "Budget":
         share = TABLES_SHARE if has_examples else 1.0
         return cls(gigabytes * 1e9, gigabytes * 1e9 * share if has_tables else 0.0)
-
-
-def bytes_used(attempt: Attempt) -> float:
-    return attempt.reserved_bytes
 
 
 def bytes_in_examples(folder: Path, ancestry: Sequence[Link]) -> float:
