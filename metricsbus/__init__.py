@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from metricsbus.analysis.compare import compare
     from metricsbus.analysis.explain import explain
     from metricsbus.analysis.lists import drop_prompts
     from metricsbus.analysis.load import load_run
@@ -22,6 +23,7 @@ __all__ = [
     "SequenceLayout",
     "Sink",
     "check",
+    "compare",
     "current",
     "drop_prompts",
     "explain",
@@ -37,6 +39,7 @@ _HOMES = {
     "SequenceLayout": "tensors.layout",
     "Sink": "sinks.base",
     "check": "checks",
+    "compare": "analysis.compare",
     "current": "collecting.recorder",
     "drop_prompts": "analysis.lists",
     "explain": "analysis.explain",

@@ -151,7 +151,8 @@ class Examples:
             return self.run.kind == "pairs"
         if rule.chosen:
             return True
-        value = self.number("reward" if rule.function is None else f"rewards/{rule.function}")
+        deciding = f"rewards/{rule.function}"
+        value = self.number(deciding if deciding in self.columns else "reward")
         [found] = self.rows(f"""
             SELECT count(DISTINCT value) FILTER (value > 0) AS paid,
                 count(DISTINCT value) FILTER (value <= 0) AS unpaid,

@@ -147,6 +147,11 @@ class Run(Meaning):
         """Sentences on what the disk budget kept out of the sampled tables."""
         return journal.table_gaps(self.folder, self.ancestry or ())
 
+    @property
+    def _has_logged(self) -> bool:
+        """A run that has only begun has examples, but no logs yet."""
+        return self.ending.state in ("finished", "stopped") or bool(self.weights)
+
     def gaps(self) -> list[str]:
         """Sentences on what the run lacks. Ask after reading it, since some damage shows only then."""
         ancestry: Sequence[names.Link] = self.ancestry or ()
@@ -157,7 +162,7 @@ class Run(Meaning):
         if self.has_examples:
             if ancestry and ancestry[0].attempt == names.FORMAT_1:
                 sentences.append("The run began under an earlier release of metricsbus, which kept no examples.")
-            if not (self.folder / names.METRICS).is_file() and self.ending.state not in ("live", "dead", "raised"):
+            if not (self.folder / names.METRICS).is_file() and self._has_logged:
                 sentences.append(f"{self.folder / names.METRICS} is missing, so the run has no logs.")
         elif is_format_1:
             sentences.append("This run kept no examples: it was made by an earlier release of metricsbus.")

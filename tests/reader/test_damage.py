@@ -3,6 +3,7 @@
 import random
 import shutil
 
+import msgspec
 import pytest
 
 from metricsbus import load_run
@@ -10,6 +11,8 @@ from metricsbus.cli import main
 from metricsbus.common.notices import Notices
 from metricsbus.reader import files, open_run
 from metricsbus.store import shard
+from metricsbus.store.facts import Ending, Facts, facts_path
+from metricsbus.store.folder import FORMAT
 from metricsbus.store.record import Record
 from metricsbus.store.writer import ExampleWriter
 from metricsbus.viewer.run_data import open_runs
@@ -48,6 +51,9 @@ def whole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
     train(*(writing := start(folder)), range(1, STEPS + 1))
     finish(*writing)
+    [link] = open_run(folder).ancestry
+    ended = Facts(FORMAT, ending=Ending("finished", STEPS))
+    facts_path(folder / "metricsbus", link.attempt).write_bytes(msgspec.json.encode(ended) + b"\n")
     return folder
 
 

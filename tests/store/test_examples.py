@@ -139,7 +139,7 @@ def test_the_manuals_own_queries_run(tmp_path, monkeypatch):
 def test_a_damaged_file_is_named(tmp_path):
     (file,) = (write_run(tmp_path, {}, [], [example()]) / "examples").iterdir()
     file.write_bytes(file.read_bytes()[:-10])
-    with pytest.raises(ValueError, match=f"{file.name} is damaged"):
+    with pytest.warns(UserWarning, match=f"{file.name} is damaged"):
         load_run(tmp_path, "examples")
 
 

@@ -92,8 +92,8 @@ def test_what_looks_like_sql_or_a_pattern_is_only_a_value(server):
 def test_a_run_that_is_damaged_or_removed_while_it_is_served_is_named(server):
     [part] = (server.runs[1] / "metricsbus/examples").iterdir()
     part.write_bytes(part.read_bytes()[:-50])
-    status, text = ask(server, "examples", run=1, table="examples")
-    assert status == 400 and f"{part} is damaged" in text
+    assert ask(server, "examples", run=1, table="examples")[0] == 200
+    assert f"{part} is damaged" in str(ask(server, "summary", run=1)[1])
     shutil.rmtree(server.runs[1])
     assert "no metricsbus record" in ask(server, "summary", run=1)[1]
     assert ask(server, "runs")[0] == 200 and total(server) == 3

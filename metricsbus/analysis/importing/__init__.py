@@ -1,1 +1,1 @@
-"""Makes a run from TRL's ``completions`` files or verl's dumps."""
+"""Makes a run from files of rollouts: those of a program that we know, or any table of them."""

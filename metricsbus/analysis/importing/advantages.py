@@ -1,15 +1,19 @@
 """A group's advantages: worked out where the files have none, and checked where they do."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 
-from metricsbus.analysis.importing.rewards import is_finite
+from metricsbus.analysis.importing.files import Row
+from metricsbus.analysis.importing.rewards import RewardColumns, is_finite, number_in
 
 #: What verl adds to the standard deviation.
 _EPSILON = 1e-6
 #: Values closer than this differ only by float32's rounding.
 _FLAT = 1e-4
+#: The search for the columns that are no rewards grows steeply with their number.
+_MOST_LEFT_OUT = 4
 
 #: Each completion's total reward and advantage.
 Pairs = Sequence[tuple[float | None, float | None]]
@@ -40,3 +44,29 @@ def follow_totals(pairs: Pairs) -> bool:
 def are_one_group(pairs: Pairs) -> bool:
     """Whether the advantages follow the totals and also add up to 0."""
     return abs(sum(advantage or 0 for _, advantage in pairs)) < _FLAT * len(pairs) and follow_totals(pairs)
+
+
+def group_size(pairs: Pairs) -> int | None:
+    """The size of the largest equal groups in which one prompt's rows agree with their advantages, if any do.
+
+    A batch holds several groups of one prompt if the data repeats it, or if only its pictures differ.
+    """
+    if follow_totals(pairs):
+        return len(pairs)
+    sizes = (size for size in range(len(pairs) // 2, 1, -1) if len(pairs) % size == 0)
+    return next((n for n in sizes if all(are_one_group(pairs[at : at + n]) for at in range(0, len(pairs), n))), None)
+
+
+def pairs_of(rows: Sequence[Row], rewards: RewardColumns, advantage: str) -> Pairs:
+    return [(rewards.total_of(row), number_in(row, advantage)) for row in rows]
+
+
+def columns_that_fit(groups: Sequence[Sequence[Row]], names: Sequence[str], advantage: str) -> Sequence[str]:
+    """The most columns whose sum gives the groups' advantages. All of them if no choice does."""
+
+    def fits(chosen: Sequence[str]) -> bool:
+        rewards = RewardColumns(dict.fromkeys(chosen, 1.0), None, None)
+        return all(group_size(pairs_of(rows, rewards, advantage)) for rows in groups)
+
+    sizes = range(len(names), max(len(names) - _MOST_LEFT_OUT - 1, 0), -1)
+    return next((chosen for size in sizes for chosen in combinations(names, size) if fits(chosen)), names)

@@ -1,107 +1,87 @@
-"""Reads the files that TRL and verl write."""
+"""Reads rows from JSONL, JSON, Parquet and CSV files, a few at a time."""
 
+import glob
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from metricsbus.analysis.text import excerpt
 
 Row = dict[str, Any]
+#: Each row with its place in the file, such as ``line 3``.
+Rows = Iterator[tuple[str, Row]]
 
 _ONE_A_LINE = "Each line must hold one rollout, as one JSON object."
+#: ms-swift and verifiers write these beside other files of the same kind.
+_KNOWN_FILES = ("completions.jsonl", "results.jsonl")
+_ROWS_A_READ = 512
+_LONGEST_ROW = 2**24
 
 
-@dataclass(frozen=True)
-class Format:
-    trainer: str
-    suffix: str
-    #: Yields each row with its place in the file, such as ``line 3``.
-    read: Callable[[Path], Iterator[tuple[str, Row]]]
-    prompt: str
-    completion: str
-    #: Columns that may hold numbers and are no rewards.
-    labels: tuple[str, ...] = ()
-    #: Columns that hold the total reward. The first that a file has is the one that training used.
-    totals: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The rows of one step, each with its place in the file."""
-
-    file: Path
-    step: int
-    rows: list[Row]
-    places: list[str]
-
-
-def find_files(source: Path) -> tuple[Format, list[Path]]:
-    """The files of one run, in the order of the steps in their names."""
+def find_files(source: Path) -> list[Path]:
+    """The files of one run, in the order of the numbers in their names."""
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist.")
     folder = source / "completions" if (source / "completions").is_dir() else source
     paths = [path for path in folder.iterdir() if not path.name.startswith(".")] if source.is_dir() else [source]
-    found = {kind: [path for path in paths if path.suffix.lower() == kind.suffix] for kind in (TRL, VERL)}
-    if all(found.values()):
-        raise ValueError(
-            f"{folder} holds both .parquet and .jsonl files; put one run's files in a folder of their own."
-        )
-    for kind, files in found.items():
-        if files:
-            return kind, sorted(files, key=lambda file: (_step_in_name(file) or 0, file.name))
-    raise ValueError(
-        f"found no .parquet or .jsonl file at {folder}. Give TRL's completions folder (log_completions=True), "
-        "or verl's rollout_data_dir or validation_data_dir."
-    )
+    paths = [path for path in paths if path.name in _KNOWN_FILES] or paths
+    found = {suffix: [path for path in paths if path.suffix.lower() == suffix] for suffix in _READERS}
+    # A .json or a .csv beside the other kinds is a summary or a config.
+    for suffixes in ((".parquet", ".jsonl"), (".csv", ".tsv", ".json")):
+        present = [suffix for suffix in suffixes if found[suffix]]
+        if len(present) > 1:
+            raise ValueError(
+                f"{folder} holds both {present[0]} and {present[1]} files; give one run's files a folder of their own."
+            )
+        if present:
+            return sorted(found[present[0]], key=lambda file: (number_in_name(file) or 0, file.name))
+    raise ValueError(f"found no .parquet or .jsonl file at {folder}, and no .json, .csv or .tsv file.")
 
 
-def read_batches(kind: Format, files: list[Path]) -> Iterator[Batch]:
-    """One file is in memory at a time."""
-    homes: dict[int, Path] = {}
-    for file in files:
-        batches: dict[int, Batch] = {}
-        for place, row in kind.read(file):
-            _check_text(kind, row, f"{file}, {place}")
-            step = _step(row.pop("step", _step_in_name(file)), f"{file}, {place}")
-            if homes.setdefault(step, file) != file:
-                raise ValueError(f"step {step} is in both {homes[step]} and {file}; import one run at a time.")
-            if step not in batches:
-                batches[step] = Batch(file, step, [], [])
-            batches[step].rows.append(row)
-            batches[step].places.append(place)
-        yield from (batches[step] for step in sorted(batches))
-
-
-def _step_in_name(file: Path) -> int | None:
-    numbers = re.findall("[0-9]+", file.stem)
+def number_in_name(file: Path) -> int | None:
+    # W&B names a table's file by its key, its step and a hash.
+    numbers = re.findall("[0-9]+", re.sub(r"_[0-9a-f]{20}\.table$", "", file.stem))
     return int(numbers[-1]) if numbers else None
 
 
-def _step(value: Any, where: str) -> int:
-    if value is None:
-        raise ValueError(f"{where} has no step.")
-    if type(value) not in (int, float) or not 0 <= value < 2**53 or value != int(value):
-        raise ValueError(f"{where}: the step must be a whole number from 0 up, not {excerpt(repr(value), 40)}.")
-    return int(value)
+def is_untyped(file: Path) -> bool:
+    """Whether its cells are all text, numbers too."""
+    return file.suffix.lower() in (".csv", ".tsv")
 
 
-def _check_text(kind: Format, row: Row, where: str) -> None:
-    for name in (kind.prompt, kind.completion):
-        if name not in row:
-            raise ValueError(
-                f"{where} has no column {name!r}, which {kind.trainer} writes. It has: {excerpt(', '.join(row), 200)}."
-            )
-        if not isinstance(row[name], str | list):
-            raise ValueError(f"{where}: {name!r} must be text or a chat, not {excerpt(repr(row[name]), 40)}.")
+def read_rows(file: Path) -> Rows:
+    """An object that holds a whole table, as W&B and ms-swift write one, gives each of its rows."""
+    for place, record in _READERS[file.suffix.lower()](file):
+        if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
+            names, rows = record["columns"], record["data"]
+        elif _is_columns(record):
+            names, rows = list(record), list(map(list, zip(*record.values(), strict=True)))
+        else:
+            yield place, record
+            continue
+        for number, values in enumerate(rows, 1):
+            if not isinstance(values, list) or len(values) != len(names):
+                raise ValueError(f"{file}, {place}: row {number} of its table does not have {len(names)} values.")
+            yield f"{place}, row {number}", dict(zip(map(str, names), values, strict=True))
 
 
-def _read_lines(file: Path) -> Iterator[tuple[str, Row]]:
+def _is_columns(record: Row) -> bool:
+    """A rollout has a reward, which is no list."""
+    return (
+        len(record) > 1
+        and all(isinstance(x, list) for x in record.values())
+        and len(set(map(len, record.values()))) == 1
+    )
+
+
+def _read_lines(file: Path) -> Rows:
+    """Python's own parser takes the lone surrogates of generated text, and tells the line of an error."""
     with file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
@@ -118,15 +98,44 @@ def _read_lines(file: Path) -> Iterator[tuple[str, Row]]:
             yield f"line {number}", row
 
 
-def _read_parquet(file: Path) -> Iterator[tuple[str, Row]]:
+def _read_json(file: Path) -> Rows:
+    longest = max(file.stat().st_size if file.name.endswith(".table.json") else 0, _LONGEST_ROW)
+    query = f"FROM read_json_objects($file, format = 'auto', maximum_object_size = {longest})"
+    for number, row in enumerate(_from_duckdb(file, "JSON", query), 1):
+        if not isinstance(record := json.loads(row["json"]), dict):
+            raise ValueError(f"{file}, item {number} is not a JSON object. The file must be a list of rollouts.")
+        yield f"item {number}", record
+
+
+def _read_csv(file: Path) -> Rows:
+    options = f"header = true, all_varchar = true, quote = '\"', escape = '\"', max_line_size = {_LONGEST_ROW}"
+    query = f"FROM read_csv($file, {options}, buffer_size = {2 * _LONGEST_ROW}, hive_partitioning = false)"
+    for number, row in enumerate(_from_duckdb(file, "CSV", query), 2):
+        if any(row.values()):  # spreadsheets save their empty rows
+            yield f"row {number}", row
+
+
+def _from_duckdb(file: Path, kind: str, query: str) -> Iterator[Row]:
     try:
-        with pq.ParquetFile(file) as opened:
-            table = opened.read()
+        with duckdb.connect(config={"threads": 1}) as connection:
+            result = connection.execute(query, {"file": glob.escape(str(file))})
+            names = [column[0] for column in result.description]
+            while rows := result.fetchmany(_ROWS_A_READ):
+                yield from (dict(zip(names, row, strict=True)) for row in rows)
+    except duckdb.Error as error:
+        cause = excerpt(str(error).partition("Possible")[0], 400)
+        raise ValueError(f"{file} cannot be read as {kind} in UTF-8: {cause}") from None
+
+
+def _read_parquet(file: Path) -> Rows:
+    try:
+        with pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20) as opened:
+            kinds = {one.name: one.type for one in opened.schema_arrow if not one.name.startswith("__index_level_")}
+            rows = (row for batch in opened.iter_batches(_ROWS_A_READ) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield f"row {number}", {name: _as_given(row[name], kind) for name, kind in kinds.items()}
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{file} cannot be read as Parquet: {error}") from None
-    kinds = {field.name: field.type for field in table.schema if not field.name.startswith("__index_level_")}
-    for number, row in enumerate(table.to_pylist(), 1):
-        yield f"row {number}", {name: _as_given(row[name], kind) for name, kind in kinds.items()}
 
 
 def _as_given(value: Any, kind: pa.DataType) -> Any:
@@ -143,8 +152,10 @@ def _as_given(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-TRL = Format("TRL", ".parquet", _read_parquet, "prompt", "completion")
-# A reward function's own "score" replaces verl's in a dump. Validation dumps also have the true total, as "reward".
-VERL = Format(
-    "verl", ".jsonl", _read_lines, "input", "output", ("gts", "pred", "uid", "request_id"), ("reward", "score")
-)
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    ".parquet": _read_parquet,
+    ".jsonl": _read_lines,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+}

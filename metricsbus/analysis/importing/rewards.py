@@ -9,16 +9,18 @@ from typing import TypeGuard
 
 import numpy as np
 
-from metricsbus.analysis.importing.files import Batch, Format, Row
+from metricsbus.analysis.importing.files import Row
+from metricsbus.analysis.importing.forms import Form, Rollout
 from metricsbus.analysis.text import excerpt
 
 #: Rewards pass through float32 on their way to a file.
 _TOLERANCE = 1e-5
 _SAYS_RIGHT = re.compile("correct|accuracy|(?<![a-z])acc(?![a-z])", re.IGNORECASE)
+_SAYS_WRONG = re.compile("incorrect|inaccura|(?<![a-z])(not?|non)[_ -]?correct|penalt", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Rewards:
+class RewardColumns:
     #: For each reward function. One that is recorded but is no part of the total has 0.
     weights: dict[str, float]
     #: The column that holds the total, or None if that is the weighted sum.
@@ -46,7 +48,7 @@ def number_in(row: Row, name: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Columns:
+class Survey:
     """What the files hold besides prompts, completions and steps."""
 
     #: A value for each row, and NaN where it has none.
@@ -59,44 +61,41 @@ class Columns:
     mixed: list[str]
 
 
-def survey(kind: Format, batches: Iterable[Batch]) -> Columns:
-    """Reads every row, so that whatever is wrong with a file is found before anything is written."""
+def survey(rollouts: Iterable[Rollout]) -> Survey:
     found: dict[str, tuple[array, array]] = {}
     others: dict[str, str] = {}
     not_flags, count = set(), 0
-    for batch in batches:
-        for place, row in zip(batch.places, batch.rows, strict=True):
-            for name, value in row.items():
-                if value is None or name in (kind.prompt, kind.completion):
-                    continue
-                if not (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
-                    if name not in others:
-                        shown = excerpt(repr(value), 40)
-                        others[name] = f"{batch.file}, {place}: {name!r} must be a number, not {shown}."
-                    continue
-                if name not in found:
-                    found[name] = array("q"), array("d")
-                found[name][0].append(count)
-                found[name][1].append(value)
-                if not isinstance(value, bool):
-                    not_flags.add(name)
-            count += 1
+    for count, rollout in enumerate(rollouts, 1):
+        for name, value in rollout.cells.items():
+            if value is None:
+                continue
+            if not (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)):
+                if name not in others:
+                    others[name] = f"{rollout.where}: {name!r} must be a number, not {excerpt(repr(value), 40)}."
+                continue
+            if name not in found:
+                found[name] = array("q"), array("d")
+            found[name][0].append(count - 1)
+            found[name][1].append(value)
+            if not isinstance(value, bool):
+                not_flags.add(name)
     if not count:
         raise ValueError("the files hold no rows.")
     numbers = {name: np.full(count, np.nan) for name in found if name not in others}
     for name, column in numbers.items():
         column[np.asarray(found[name][0])] = found[name][1]
-    return Columns(numbers, numbers.keys() - not_flags, others, [name for name in found if name in others])
+    return Survey(numbers, numbers.keys() - not_flags, others, [name for name in found if name in others])
 
 
 def choose_rewards(
-    kind: Format, columns: Columns, named: Mapping[str, float | None] | None, correct: str | None
-) -> Rewards:
+    form: Form, columns: Survey, named: Mapping[str, float | None] | None, correct: str | None
+) -> RewardColumns:
     """``named`` holds the user's columns, each with its weight if one was given."""
-    for name in [*(named or kind.totals), "advantage"]:
+    for name in [*(named or form.totals), form.advantage or ""]:
         if name in columns.others:
             raise ValueError(columns.others[name])
-    names = list(named or _default_names(kind, columns))
+    names = list(named or _default_names(form, columns))
+    unpaid = [correct] if correct in columns.numbers and correct not in names and not named else []
     known = excerpt(", ".join(columns.numbers), 200) or "none"
     for name in names:
         if name not in columns.numbers:
@@ -106,31 +105,41 @@ def choose_rewards(
         raise ValueError(f"the files have no column of numbers to take as the reward. {why}".rstrip())
 
     given = {name: weight for name, weight in (named or {}).items() if weight is not None}
-    total = None if given else next((name for name in kind.totals if name in names), None)
+    total = None if given else next((name for name in form.totals if name in names), None)
     weights = {name: given.get(name, 1.0) for name in names}
     if total is not None:
-        weights = _weights_within(total, names, kind, columns.numbers)
+        weights = _weights_within(total, names, form, columns.numbers)
+    weights |= dict.fromkeys(unpaid, 0.0)
     if correct is None:
-        saying = [name for name in weights if _SAYS_RIGHT.search(name)]
-        return Rewards(weights, total, saying[0] if len(saying) == 1 and len(names) > 1 else None)
-    if correct not in names:
+        saying = [name for name in weights if _SAYS_RIGHT.search(name) and not _SAYS_WRONG.search(name)]
+        return RewardColumns(weights, total, saying[0] if len(saying) == 1 and len(names) > 1 else None)
+    if correct not in names and not unpaid:
         raise ValueError(f"--correct must name one of the rewards: {excerpt(', '.join(names), 200)}.")
-    return Rewards(weights, total, None if correct == total else correct)
+    return RewardColumns(weights, total, None if correct == total else correct)
 
 
-def _default_names(kind: Format, columns: Columns) -> list[str]:
+def _default_names(form: Form, columns: Survey) -> list[str]:
     # Beside a total, a flag such as verl's "acc" is one of its parts. Without one, it would be added to the reward.
-    has_total = any(name in columns.numbers for name in kind.totals)
-    skipped = {"advantage", *kind.labels, *(() if has_total else columns.flags)}
-    return [name for name in columns.numbers if name not in skipped]
+    totals = [name for name in form.totals if name in columns.numbers]
+    skipped = {form.advantage, *form.labels, *(() if totals else columns.flags)}
+    candidates = [name for name in columns.numbers if name not in skipped]
+    if form.parts is None:
+        return candidates
+    if totals:
+        return [totals[0], *(name for name in form.parts if name in candidates)]
+    if len(candidates) == 1 and not re.search("(^|_)(id|idx|index)$", candidates[0], re.IGNORECASE):
+        return candidates
+    if listed := excerpt(", ".join(name for name in columns.numbers if name != form.advantage), 400):
+        raise ValueError(f"no column is called reward or score. Name the reward with --rewards; it could be: {listed}.")
+    return []
 
 
-def _weights_within(total: str, names: list[str], kind: Format, numbers: dict[str, np.ndarray]) -> dict[str, float]:
+def _weights_within(total: str, names: list[str], form: Form, numbers: dict[str, np.ndarray]) -> dict[str, float]:
     """The parts' weights, if they make up the total. If not, the total is the one function with a weight."""
     copies = [
-        name for name in kind.totals if name in names and np.allclose(numbers[name], numbers[total], equal_nan=True)
+        name for name in form.totals if name in names and np.allclose(numbers[name], numbers[total], equal_nan=True)
     ]
-    parts = sorted((name for name in names if name not in [total, *copies]), key=lambda name: name in kind.totals)
+    parts = sorted((name for name in names if name not in [total, *copies]), key=lambda name: name in form.totals)
     scored = np.isfinite(numbers[total])
     if parts and scored.any():
         values = np.column_stack([np.nan_to_num(numbers[name][scored], posinf=0, neginf=0) for name in parts])
