@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from metricsbus.analysis.explain import explain
     from metricsbus.analysis.lists import drop_prompts
     from metricsbus.analysis.load import load_run
+    from metricsbus.analysis.rescore import rescore
     from metricsbus.bus.callback import MetricsBus, MetricsMixin
     from metricsbus.checks import check
     from metricsbus.collecting.recorder import Recorder, current
@@ -28,6 +29,7 @@ __all__ = [
     "drop_prompts",
     "explain",
     "load_run",
+    "rescore",
 ]
 
 # Loaded on first use, so that a plain Accelerate loop or a report does not wait for transformers.
@@ -44,6 +46,7 @@ _HOMES = {
     "drop_prompts": "analysis.lists",
     "explain": "analysis.explain",
     "load_run": "analysis.load",
+    "rescore": "analysis.rescore",
 }
 
 

@@ -12,7 +12,19 @@ from importlib import import_module
 from importlib.metadata import version
 
 #: In the order of ``--help``.
-_COMMANDS = ("check", "explain", "view", "report", "prompts", "compare", "import_", "run", "dashboard", "demo")
+_COMMANDS = (
+    "check",
+    "explain",
+    "view",
+    "report",
+    "prompts",
+    "compare",
+    "rescore",
+    "import_",
+    "run",
+    "dashboard",
+    "demo",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -31,6 +31,7 @@ class Meaning:
         if manifest is not None:
             names.check_format(folder / names.MANIFEST, manifest.format)
         self.folder = folder
+        self._root = folder.parent.parent if folder.parent.name == names.CONCURRENT else folder
         self.name = output_dir_of(Path(os.path.abspath(folder))).name
         #: Empty in format 1.
         self.config: dict[str, Any] = manifest.config if manifest else {}
@@ -119,7 +120,7 @@ class Meaning:
         for link in self.ancestry or (names.Link(names.FORMAT_1),):
             written = self._by_attempt.get(link.attempt)
             if written is not None and written.kind is not None:
-                paths = {step: self.folder / path for step, path in written.checkpoints.items()}
+                paths = {step: self._root / path for step, path in written.checkpoints.items()}
             else:
                 paths = upgrade.checkpoints_of(self.folder) if link.trained else {}
             found |= {step: path for step, path in paths.items() if link.step is None or step <= link.step}

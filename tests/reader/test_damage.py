@@ -80,7 +80,7 @@ def zero(path, start):
 def test_every_command_names_the_file(directory, harm, run, capsys):
     path = min((run / directory).iterdir())
     {"removed": path.unlink, "zeroed": lambda: zero(path, 700), "emptied": lambda: path.write_bytes(b"")}[harm]()
-    assert all(path.name in said for said in said_by_each_command(run, capsys))
+    assert [said for said in said_by_each_command(run, capsys) if path.name not in said] == []
     with pytest.warns(UserWarning, match=path.name):
         rows = load_run(run, "examples")
     assert 0 < rows["prompt"].notna().sum() < STEPS * RANKS * 40
@@ -89,7 +89,7 @@ def test_every_command_names_the_file(directory, harm, run, capsys):
 @pytest.mark.parametrize("name", ["texts", "run.json", "metrics.jsonl"])
 def test_a_missing_part_of_the_record_is_named(name, run, capsys):
     (shutil.rmtree if name == "texts" else type(run).unlink)(run / name)
-    assert all(name in said for said in said_by_each_command(run, capsys))
+    assert [said for said in said_by_each_command(run, capsys) if name not in said] == []
 
 
 def test_zeroed_bytes_are_never_read_as_values(run):

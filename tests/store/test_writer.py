@@ -53,12 +53,12 @@ def test_files_are_merged_under_an_open_reader_and_stay_few(tmp_path):
         writer.checkpoint(step)
         if step == 7:
             early = open_run(tmp_path).examples()
+    assert len(list((tmp_path / "metricsbus/examples").iterdir())) <= 3  # 73 is 64 + 8 + 1
     writer.close()
     assert ask(early, "SELECT step, prompt FROM examples ORDER BY 1") == [(n, f"p{n}") for n in range(1, 8)]
     assert query(tmp_path, "SELECT step, prompt FROM examples ORDER BY 1") == [(n, f"p{n}") for n in range(1, 74)]
     assert query(tmp_path, 'SELECT sum("rewards/0"), sum("rewards/1") FROM examples') == [(24, 25)]
-    # 73 is 64 + 8 + 1.
-    assert [len(list((tmp_path / "metricsbus" / name).iterdir())) for name in ("examples", "texts")] == [3, 3]
+    assert [len(list((tmp_path / "metricsbus" / name).iterdir())) for name in ("examples", "texts")] == [1, 1]
 
 
 def test_a_reader_sees_each_row_once_while_files_are_written_and_merged(tmp_path, monkeypatch):

@@ -101,8 +101,11 @@ def _read_lines(file: Path) -> Rows:
 def _read_json(file: Path) -> Rows:
     longest = max(file.stat().st_size if file.name.endswith(".table.json") else 0, _LONGEST_ROW)
     query = f"FROM read_json_objects($file, format = 'auto', maximum_object_size = {longest})"
-    for number, row in enumerate(_from_duckdb(file, "JSON", query), 1):
-        if not isinstance(record := json.loads(row["json"]), dict):
+    values = (json.loads(row["json"]) for row in _from_duckdb(file, "JSON", query))
+    # After a byte order mark, DuckDB gives the list whole.
+    records = (record for value in values for record in (value if isinstance(value, list) else [value]))
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
             raise ValueError(f"{file}, item {number} is not a JSON object. The file must be a list of rollouts.")
         yield f"item {number}", record
 
