@@ -35,9 +35,6 @@ def uploads_without_text(trainer: Any) -> Iterator[None]:
         yield
 
 
-text_stays_home = uploads_without_text
-
-
 class _Api:
     """The Trainer's ``HfApi``, with our ``upload_folder``."""
 

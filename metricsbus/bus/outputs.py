@@ -74,8 +74,6 @@ class Outputs:
         if self._dispatcher is not None:
             self._dispatcher.settle()
 
-    settle = wait_for_sinks
-
     def close(self) -> None:
         try:
             self.write_unlogged()

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Callable, Collection, MutableMapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import combinations
 from typing import Any
@@ -73,7 +74,9 @@ class Labeler:
 
 def _shared_salt() -> str:
     """That of the first rank to ask. The process group's key-value store decides, so no rank waits for another."""
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return _SALT_OF_THIS_PROCESS
-    store = distributed.distributed_c10d._get_default_store()  # noqa: SLF001
-    return store.compare_set("metricsbus/salt", "", _SALT_OF_THIS_PROCESS).decode()
+    if distributed.is_available() and distributed.is_initialized():
+        # Without a store, as under MPI, a redacted value gets a slice for each rank, which must not end the run.
+        with suppress(AttributeError, RuntimeError, ValueError):
+            store = distributed.distributed_c10d._get_default_store()  # noqa: SLF001
+            return store.compare_set("metricsbus/salt", "", _SALT_OF_THIS_PROCESS).decode()
+    return _SALT_OF_THIS_PROCESS
