@@ -22,9 +22,10 @@ from metricsbus import MetricsBus
 from tests.support import gsm8k, stock, tiny
 
 TARGET = 8_000
-VOCABULARY = 4096
+#: The tokenizer's, and the model's.
+VOCABULARY, FOLDED = 4096, 32
 #: A run of the shorter length is subtracted, which leaves out what is done once.
-SHORT, LONG = 10, 40
+SHORT, LONG = 10, 30
 
 
 @functools.cache
@@ -36,13 +37,24 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, chat_template=tiny.CHAT_TEMPLATE, **names)
 
 
+def model():
+    """It folds the ids into a few. A full output layer would take minutes on a CPU, and change no count."""
+
+    def fold(module, args, kwargs):
+        ids = {name: kwargs[name] for name in ("input_ids", "labels", "shift_labels") if kwargs.get(name) is not None}
+        return args, kwargs | {name: values.where(values < 0, values % FOLDED) for name, values in ids.items()}
+
+    made = tiny.model(vocab_size=FOLDED, num_hidden_layers=0)
+    made.register_forward_pre_hook(fold, with_kwargs=True)
+    return made
+
+
 def correct(completions, answer, **_):
     return [float(one[0]["content"].endswith(right)) for one, right in zip(completions, answer, strict=True)]
 
 
 def build(method, out, steps):
     options = {"max_steps": steps, "logging_steps": 10, "report_to": ["tensorboard"]}
-    model = functools.partial(tiny.model, vocab_size=VOCABULARY)
     if method == "dpo":
         args = tiny.arguments(trl.DPOConfig, out, per_device_train_batch_size=12, **options)
         data = Dataset.from_list(list(gsm8k.pairs()))
