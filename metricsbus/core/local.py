@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from metricsbus.core import models, sharding
+from metricsbus.core import models, parts, sharding
 from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested
 from metricsbus.tensors.devices import wide
@@ -25,7 +25,9 @@ class LocalSampler:
         """``n`` completions of each prompt in turn. Completion ``i`` depends on ``seed + i``, and not on the others."""
         rows, seed = requested(prompts, n, seed)
         if rows:
-            return self._sample(rows, n, seed)
+            rollouts = self._sample(rows, n, seed)
+            parts.offer_completions(rollouts, n)
+            return rollouts
         if sharding.is_sharded(self._model):
             self._sample([[0]], 1, seed)  # the other ranks need this one's shards
         return []

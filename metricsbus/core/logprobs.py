@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from metricsbus.core import models
+from metricsbus.core import models, parts
 from metricsbus.observations.tokens import Scored
 from metricsbus.tensors.layout import IGNORED_LABEL, SequenceLayout
 
@@ -70,7 +70,9 @@ def token_logprobs(
             rows["position_ids"] = layout.positions
         scores = _from_model(model, rows, sources, targets, options)
     spread = (ids.new_zeros(ids.numel(), dtype=s.dtype).index_put((indices,), s.to(ids.device)) for s in scores)
-    return Scored(layout, ids, counted, *(values.view_as(ids) for values in spread))
+    scored = Scored(layout, ids, counted, *(values.view_as(ids) for values in spread))
+    parts.offer_scores(model, scored)
+    return scored
 
 
 def _from_logits(logits: Tensor, ids: Tensor, sources: Tensor, targets: Tensor, options: _Options) -> list[Tensor]:
@@ -153,10 +155,10 @@ def in_chunks(
         return _score(logits, wanted.to(logits.device), temperature, entropy_grad)
 
     if torch.is_grad_enabled() and len(chunks) > 1:
-        parts = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+        pieces = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
     else:
-        parts = [score(*chunk) for chunk in chunks]
-    logprobs, entropy, means, top1 = (torch.cat(part).view(targets.shape) for part in zip(*parts, strict=True))
+        pieces = [score(*chunk) for chunk in chunks]
+    logprobs, entropy, means, top1 = (torch.cat(part).view(targets.shape) for part in zip(*pieces, strict=True))
     return logprobs, entropy, means, top1
 
 

@@ -11,25 +11,25 @@ from metricsbus.recording.values import recomputing
 from metricsbus.tensors.layout import SequenceLayout
 
 
-def _collector() -> Collector | None:
+def active_collector() -> Collector | None:
     """None if nothing listens, or if a checkpointed forward pass is being run again for its gradient."""
     return None if recomputing() else current_collector()
 
 
 def report(make: Callable[[], Observation]) -> None:
     """The observation is made only if something listens, and copied, since the caller may change its tensors."""
-    if (collector := _collector()) is not None:
+    if (collector := active_collector()) is not None:
         collector.observe(make().copy())
 
 
 def examples(size: int) -> Batch | None:
     """The batch in hand as ``size`` examples, such as its completions."""
-    return None if (collector := _collector()) is None else collector.examples(size)
+    return None if (collector := active_collector()) is None else collector.examples(size)
 
 
 def about(batch: Batch | None) -> AbstractContextManager[None]:
     """What is recorded meanwhile describes these examples."""
-    return nullcontext() if (collector := _collector()) is None or batch is None else collector.about(batch)
+    return nullcontext() if (collector := active_collector()) is None or batch is None else collector.about(batch)
 
 
 @contextmanager
@@ -41,10 +41,10 @@ def about_sequences(size: int, layout: SequenceLayout) -> Iterator[None]:
 
 
 def without_rows() -> AbstractContextManager[None]:
-    return nullcontext() if (collector := _collector()) is None else collector.without_rows()
+    return nullcontext() if (collector := active_collector()) is None else collector.without_rows()
 
 
 @contextmanager
 def timed(span: str) -> Iterator[None]:
-    with nullcontext() if (collector := _collector()) is None else collector.clock.span(span):
+    with nullcontext() if (collector := active_collector()) is None else collector.clock.span(span):
         yield

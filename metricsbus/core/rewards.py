@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from metricsbus.collecting.recorder import current, current_collector
 from metricsbus.common.reward_columns import named_columns
-from metricsbus.core import models
+from metricsbus.core import models, parts
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import about, examples, report, timed
 from metricsbus.core.rollouts import Rollout
@@ -104,7 +104,8 @@ class Rewards:
                         results.append(function(**given, completion_ids=[list(tokens) for tokens in ids], **shared))
             results = _awaited(self._names, results)
             values = [_numbers(*named, len(ids)) for named in zip(self._names, results, strict=True)]
-        table = torch.tensor(values, dtype=torch.float32).T
+            table = torch.tensor(values, dtype=torch.float32).T
+            parts.offer_rewards(rollouts, self._names, table, self._weights)
         return Rewarded(list(self._names), table, self._weights.clone(), [len(tokens) for tokens in ids])
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from metricsbus.core import sharding
+from metricsbus.core import parts, sharding
 from metricsbus.core.ranks import together
 from metricsbus.core.reporting import timed
 from metricsbus.core.rollouts import Rollout, Sampling, requested, reshapes
@@ -56,9 +56,11 @@ class VLLMSampler:
             pool = ThreadPoolExecutor(CONCURRENCY)
             try:
                 replies = [pool.submit(self._complete, rows[run[0]], run, n, seed) for run in runs]
-                return [rollout for reply in replies for rollout in reply.result()]
+                rollouts = [rollout for reply in replies for rollout in reply.result()]
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
+        parts.offer_completions(rollouts, n)
+        return rollouts
 
     def sync(self, model: Any) -> None:
         """Have the server sample from ``model`` from now on. The main process sends, and the others wait for it."""

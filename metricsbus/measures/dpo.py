@@ -1,4 +1,4 @@
-"""The metrics of preference pairs: DPO's, and Online DPO's."""
+"""The metrics of preference pairs: DPO's, and Online DPO's. A hand-written loss has no known beta, and so no rewards."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _CHOSEN, _REJECTED = 0, 1
 @metric("rewards/accuracies", Pairs, replaces=True, chart="Preference")
 @metric("rewards/accuracies/stderr", Pairs, "stderr", groups=("stderr",), only_in="eval")
 def accuracy(seen: Pairs) -> Values:
-    return seen.wins
+    return None if seen.beta is None else seen.wins
 
 
 @metric("rewards/margins", Pairs, replaces=True, chart="Preference")
@@ -29,17 +29,17 @@ def accuracy(seen: Pairs) -> Values:
 @metric("pairs/margin", Pairs, "histogram", groups=("histograms",), chart="Preference")
 @metric(MARGIN, Pairs, "std", groups=("pairs",))
 def margin(seen: Pairs) -> Values:
-    return seen.margins
+    return None if seen.beta is None else seen.margins
 
 
 @metric("rewards/chosen", Pairs, replaces=True, chart="Preference: rewards")
 def chosen_reward(seen: Pairs) -> Values:
-    return seen.rewards[_CHOSEN]
+    return None if seen.beta is None else seen.rewards[_CHOSEN]
 
 
 @metric("rewards/rejected", Pairs, replaces=True, chart="Preference: rewards")
 def rejected_reward(seen: Pairs) -> Values:
-    return seen.rewards[_REJECTED]
+    return None if seen.beta is None else seen.rewards[_REJECTED]
 
 
 @metric("logps/chosen", Pairs, replaces=True, chart="Policy: log-probs")
@@ -90,17 +90,17 @@ def sft_loss(seen: Pairs) -> Values:
 
 @metric("pairs/chosen_below_reference", Pairs, groups=("pairs",), chart="Policy")
 def chosen_below_reference(seen: Pairs) -> Values:
-    return seen.rewards[_CHOSEN] < 0
+    return None if seen.ref_logps is None else seen.rewards[_CHOSEN] < 0
 
 
 @metric(LENGTH_GAP, Pairs, "std", groups=("pairs",))
 def length_gap(seen: Pairs) -> Values:
-    return None if seen.length_gaps is None else (seen.length_gaps, seen.margins.isfinite())
+    return None if seen.length_gaps is None or seen.beta is None else (seen.length_gaps, seen.margins.isfinite())
 
 
 @metric(MARGIN_PLUS_GAP, Pairs, "std", groups=("pairs",))
 def margin_plus_gap(seen: Pairs) -> Values:
-    return None if seen.length_gaps is None else wide(seen.margins) + seen.length_gaps
+    return None if seen.length_gaps is None or seen.beta is None else wide(seen.margins) + seen.length_gaps
 
 
 @after_merge("pairs/margin_length_correlation", Pairs, groups=("pairs",), chart="Policy")

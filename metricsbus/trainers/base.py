@@ -20,6 +20,17 @@ def refuse(**arguments: Any) -> None:
             raise ValueError(f"{name} is not implemented by the bundled trainer; use TRL's trainer for it.")
 
 
+def _check_tied_embeddings(model: Any, shards: int) -> None:
+    """``DistributedConfig`` gives a tied weight to two FSDP groups. If they pad it, one never sees its updates."""
+    weight = getattr(model.get_input_embeddings(), "weight", None)
+    is_tied = weight is not None and weight is getattr(model.get_output_embeddings(), "weight", None)
+    if weight is not None and is_tied and weight.requires_grad and len(weight) % shards:
+        raise ValueError(
+            f"with DistributedConfig, tied embeddings only train correctly if fsdp_size ({shards}) divides the "
+            f"vocabulary ({len(weight)}). Change either one, or shard the model with the fsdp options."
+        )
+
+
 class CoreTrainer(Trainer):
     """``compute_loss`` gives a microbatch's share of its step, from the counts that ``get_batch_samples`` makes."""
 
@@ -87,6 +98,8 @@ class CoreTrainer(Trainer):
             )
         if self.is_fsdp_enabled and not accelerator.is_fsdp2:
             raise ValueError("FSDP1 is not implemented; set the FSDP config's version to 2.")
+        if loaded_with is not None and not self.is_fsdp_enabled:
+            _check_tied_embeddings(self.model, loaded_with.fsdp_size or 1)
         if args.torch_compile and (self.is_fsdp_enabled or sharding.is_sharded(self.model)):
             raise ValueError("torch_compile is not implemented for a sharded model.")
 

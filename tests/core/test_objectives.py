@@ -106,7 +106,11 @@ def test_what_an_objective_makes_of_masked_tokens_is_not_looked_at():
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda s: dpo_loss(s, s, objective=lambda c, r: c.logprob.mean()), ValueError, r"shape \[3\]; it returned \[\]"),
+        (
+            lambda s: dpo_loss(s, s, objective=lambda c, r: c.logprob.mean()),
+            ValueError,
+            r"shape \[3\]; it returned \[\]",
+        ),
         (lambda s: dpo_loss(s, s, objective=lambda c, r: c.logprob[:, None]), ValueError, r"returned \[3, 1\]"),
         (lambda s: dpo_loss(s, s, objective=lambda c, r: None), TypeError, "each pair.* returned NoneType"),
         (lambda s: dpo_loss(s, s, objective="simpo"), TypeError, "objective is a function"),

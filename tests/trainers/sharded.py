@@ -21,8 +21,9 @@ CASES = {
 
 
 def save_models(folder):
-    for name in ("tied", "untied"):
-        tiny.model(num_hidden_layers=2, tie_word_embeddings=name == "tied").save_pretrained(folder / name)
+    for name, vocabulary in (("untied", 13), ("tied", 14), ("tied, odd", 13)):
+        model = tiny.model(0, vocabulary, num_hidden_layers=2, tie_word_embeddings=name != "untied")
+        model.save_pretrained(folder / name)
 
 
 class WholeGradients(TrainerCallback):
@@ -46,7 +47,7 @@ def trainer_for(case, model, folder, options, **arguments):
     common["ddp_backend"] = torch.distributed.get_backend()
     given = {"model": model, "train_dataset": data(kind, 13), "eval_dataset": data(kind, 3)}
     given |= {"peft_config": lora()} if adapted else {}
-    given |= {"ref_model": tiny.model(1)} if "another" in case else {}
+    given |= {"ref_model": tiny.model(1, 14)} if "another" in case else {}
     return build(kind, folder, common | case_options | options, **given | arguments)
 
 

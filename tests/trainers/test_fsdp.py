@@ -27,7 +27,7 @@ def uneven_sampling(way, folder):
     with fsdp.spread(way, folder / "tied") as (model, options):
         trainer = sharded.trainer_for("grpo", model, folder, options)
         rank = trainer.args.process_index
-        sampler = LocalSampler(trainer.model, Sampling(max_new_tokens=9, end_token_ids=range(13) if rank else ()))
+        sampler = LocalSampler(trainer.model, Sampling(max_new_tokens=9, end_token_ids=range(14) if rank else ()))
         made = sampler.generate([[2, 3], [4]], n=2, seed=rank) + sampler.generate([] if rank else [[5]], seed=3)
     return [rollout.completion_ids for rollout in made], [value for rollout in made for value in rollout.logprobs]
 
@@ -73,6 +73,11 @@ def in_bf16(way, folder):
 def refusals(way, folder):
     with fsdp.spread(way, folder / "tied") as (model, options), pytest.raises(ValueError, match="torch_compile is not"):
         build("DPO", folder, options | {"torch_compile": True}, model=model)
+    with (
+        fsdp.spread(fsdp.LOADED, folder / "tied, odd") as (model, _),
+        pytest.raises(ValueError, match=r"vocabulary \(13"),
+    ):
+        build("DPO", folder, model=model)
     with pytest.raises(ValueError, match="ignores the fsdp options on cpu"):
         build("DPO", folder, {"fsdp": True})
     return True

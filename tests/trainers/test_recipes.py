@@ -142,7 +142,10 @@ def run_script(name, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments", "key", "examples"),
-    [("simpo.py", [], "past_target", 3), ("entropy_grpo.py", ["--max_completion_length", 4], "abs_token_advantage", 24)],
+    [
+        ("simpo.py", [], "past_target", 3),
+        ("entropy_grpo.py", ["--max_completion_length", 4], "abs_token_advantage", 24),
+    ],
 )
 def test_the_script_runs(name, arguments, key, examples, tmp_path):
     tiny.model().save_pretrained(tmp_path / "model"), tiny.tokenizer().save_pretrained(tmp_path / "model")
