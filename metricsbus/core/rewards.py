@@ -22,6 +22,7 @@ from metricsbus.core.rollouts import Rollout
 from metricsbus.observations.online import Completions, total_reward
 from metricsbus.observations.timing import FUNCTION
 from metricsbus.recording.rows import RESERVED
+from metricsbus.tensors.devices import current_device, use_device
 from metricsbus.text import keys
 
 _SUPPLIED_ARGUMENTS = ("prompt", "prompts", "completion", "completions", "completion_ids")
@@ -175,7 +176,10 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def _awaited(names: Sequence[str], results: list[Any]) -> list[Any]:
+    device = current_device()
+
     async def wait(name: str, result: Awaitable[Any]) -> Any:
+        use_device(device)  # a thread starts on the first device, whatever its rank
         with timed(FUNCTION + name):
             return await result
 

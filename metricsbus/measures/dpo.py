@@ -1,4 +1,4 @@
-"""The metrics of preference pairs: DPO's, and Online DPO's. A hand-written loss has no known beta, and so no rewards."""
+"""The metrics of preference pairs: DPO's, and Online DPO's. A hand-written loss has no beta, and so no rewards."""
 
 import math
 from collections.abc import Mapping
