@@ -49,6 +49,8 @@ def offer_inputs(trainer: Any, inputs: Any) -> None:
     collator, batch = getattr(trainer, "data_collator", None), collector.batch
     if not isinstance(collator, PreferenceCollator) or batch is None or not batch.paired:
         return
+    if not isinstance(inputs, Mapping) or "completion_mask" not in inputs:
+        return
     fields = dict(inputs)  # the trainer may take some out
 
     def make() -> Observation:
@@ -56,8 +58,7 @@ def offer_inputs(trainer: Any, inputs: Any) -> None:
         tokens = Scored(layout, ids, (layout.positions > 0) & (fields["completion_mask"] != 0), torch.empty(0))
         return UnscoredPairs(batch=batch, tokens=tokens, max_length=collator.max_length)
 
-    if isinstance(inputs, Mapping) and "completion_mask" in fields:
-        collector.fallbacks.add(Offer(Stage.LOSS, make, _Source.COLLATOR))
+    collector.fallbacks.add(Offer(Stage.LOSS, make, _Source.COLLATOR))
 
 
 def offer_completions(rollouts: Sequence[Rollout], n: int) -> None:

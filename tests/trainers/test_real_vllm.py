@@ -6,7 +6,7 @@ import torch
 from metricsbus import MetricsBus
 from metricsbus.core import RolloutError, Sampling, VLLMSampler
 from tests.core.support import alone, assert_close
-from tests.support import tiny
+from tests.support import fsdp, tiny
 from tests.support.ranks import run_ranks
 from tests.support.vllm import real_server
 from tests.trainers.support import build, logged, share_of_a
@@ -17,7 +17,7 @@ PROMPTS = [[2, 3, 4] * 50, [5]]  # the first is long enough for the server's pre
 
 
 def policy():
-    return tiny.model(hidden_size=128, intermediate_size=64, initializer_range=0.05, tie_word_embeddings=True)
+    return tiny.model(0, 14, hidden_size=128, intermediate_size=64, initializer_range=0.05, tie_word_embeddings=True)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def trainer_on(url, kind, folder, options=None, **arguments):
     served = {"use_vllm": True, "vllm_server_base_url": url, "vllm_sync_dir": str(folder / "weights")}
     run = {"max_steps": 12, "learning_rate": 0.005, "per_device_train_batch_size": 8, "temperature": 0.8}
     options = served | run | {"padding_free": True, "logging_steps": 1} | (options or {})
-    return build(kind, folder, options, model=policy(), callbacks=[MetricsBus()], **arguments)
+    return build(kind, folder, options, **{"model": policy(), "callbacks": [MetricsBus()]} | arguments)
 
 
 def assert_serves(url, model):
@@ -76,6 +76,23 @@ def test_grpo_learns_on_two_ranks_with_the_server_in_step(url, tmp_path):
     rewards, differences = run_ranks(2, grpo_on_two_ranks, url, tmp_path)[0]
     assert rewards[-1] > rewards[0] + 0.3
     assert len(differences) == 12 and max(differences) < 1e-4
+
+
+def sharded_grpo(url, folder):
+    differences = []
+    for way in (fsdp.OPTIONS, fsdp.LOADED):
+        with fsdp.spread(way, folder / "model") as (model, options):
+            trainer = trainer_on(url, "GRPO", folder / way, options | {"max_steps": 3}, model=model)
+            trainer.train()
+        moved = (fsdp.whole(model.lm_head.weight) - policy().lm_head.weight).abs().max().item()
+        differences.append((moved, logged(trainer, "sampling/sampling_logp_difference/max")))
+    return differences
+
+
+def test_a_sharded_models_weights_reach_the_server(url, tmp_path):
+    policy().save_pretrained(tmp_path / "model")
+    for moved, differences in run_ranks(2, sharded_grpo, url, tmp_path)[0]:
+        assert moved > 0.005 and len(differences) == 3 and max(differences) < 1e-4
 
 
 def test_two_trainers_take_turns_the_first_ending_in_an_exception(url, tmp_path):
