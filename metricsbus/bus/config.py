@@ -27,14 +27,14 @@ def config_of(trainer: Any, settings: Settings, method: str | None) -> dict[str,
         "model": _scrubbed(getattr(getattr(trainer.model, "config", None), "name_or_path", None), redact),
         "ranks": trainer.accelerator.num_processes,
         "args": _scrubbed(trainer.args.to_dict(), redact),
-        "end_tokens": _end_tokens(trainer),
+        "end_tokens": end_tokens(trainer),
         "slice_by": settings.slice_by,
         "keep": settings.kept(method),
         "versions": _versions(),
     }
 
 
-def _end_tokens(trainer: Any) -> dict[str, Any]:
+def end_tokens(trainer: Any) -> dict[str, Any]:
     """The ids at which the tokenizer and the model's generation config each take a completion to end."""
     of_model = getattr(getattr(trainer.model, "generation_config", None), "eos_token_id", None)
     of_tokenizer = getattr(tokenizer_of(trainer), "eos_token_id", None)
