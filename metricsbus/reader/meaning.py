@@ -147,7 +147,10 @@ class Meaning:
 
     def _read_facts(self, attempt: str) -> Facts:
         found = lines.read_lines(facts.facts_path(self.folder, attempt), Facts, self._notices)
-        return facts.merged((line for line, _ in found), Facts(names.FORMAT))
+        written = [line for line, _ in found]
+        # Cleaning up after an error may raise another.
+        raised = [line for line in written if line.ending is not None and line.ending.state == "raised"]
+        return facts.merged([*written, *raised[:1]], Facts(names.FORMAT))
 
 
 def output_dir_of(folder: Path) -> Path:

@@ -23,7 +23,7 @@ STEPS, RANKS = 6, 2
 
 
 def step_of(rank, step, rng):
-    groups = (group(f"{rng.random()} " * 8, step, [0.0, 1.0], kl=rng.random()) for _ in range(20))
+    groups = (group(f"{rng.random() if n else 0} " * 8, step, [0.0, 1.0], kl=rng.random()) for n in range(20))
     return [example for one in groups for example in one]
 
 
