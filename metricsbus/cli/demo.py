@@ -29,13 +29,15 @@ def _positive(text: str) -> int:
 def _demo(options: argparse.Namespace) -> None:
     if options.data is not None and options.method is None:
         raise ValueError("say which method the data is for: metricsbus demo dpo --data FILE, or grpo.")
-    from metricsbus.demo.launch import run
+    from metricsbus.demo.launch import print_verdict, run
     from metricsbus.viewer.report import write_report
 
     given = {name: getattr(options, name) for name in ("model", "data", "output_dir", "ranks", "steps", "seed")}
     runs = run([options.method] if options.method else ["dpo", "grpo"], **given)
     print(f"Report:      {write_report(runs, options.output_dir / 'report.html')}")
     print(f"TensorBoard: {_beside_python('tensorboard', '--logdir', str(options.output_dir))}")
+    for folder in runs:
+        print_verdict(folder)
 
 
 def _beside_python(program: str, *arguments: str) -> str:

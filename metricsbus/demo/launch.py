@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from metricsbus.store.run import open_run
+from metricsbus.reader import open_run
 
 _SHOWN = {
     "dpo": ("loss", "rewards/margins", "rewards/accuracies", "logps/chosen", "entropy", "mean_token_accuracy"),
@@ -62,6 +62,13 @@ def run(
         _explain(output_dir / "grpo")
     print()
     return [output_dir / method for method in methods]
+
+
+def print_verdict(folder: Path) -> None:
+    from metricsbus.checks import check
+    from metricsbus.checks.screen import screen
+
+    print(f"\n$ {shlex.join(['metricsbus', 'check', str(folder)])}\n{screen(check(folder))}")
 
 
 def _check_model(model: str) -> None:

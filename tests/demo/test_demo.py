@@ -36,7 +36,10 @@ def test_the_demo_learns_and_raises_no_alert(seed, tmp_path):
         assert {row["split"] for row in lines(out / method, "samples")} == {"train", "eval"}
     explained = printed.partition("$ metricsbus explain runs/demo/grpo\n")[2]
     assert all(text in explained for text in ("step 160", "closeness", "What is paid for", "Where the time goes"))
-    assert (out / "report.html").stat().st_size > 0 and printed.rstrip().endswith("tensorboard --logdir runs/demo")
+    assert (out / "report.html").stat().st_size > 0 and "tensorboard --logdir runs/demo\n" in printed
+    _, *verdicts = printed.split("$ metricsbus check ")
+    assert [verdict.split()[0] for verdict in verdicts] == ["runs/demo/dpo", "runs/demo/grpo"]
+    assert all("No problem found." in verdict for verdict in verdicts) and "TensorBoard" not in verdicts[-1]
 
 
 @pytest.mark.parametrize("method", ["dpo", "grpo"])
