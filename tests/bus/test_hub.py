@@ -68,13 +68,13 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def trainer_in(folder, **config):
+def trainer_in(folder, bus=None, **config):
     def also(trainer, inputs):
         trainer.metrics.samples(prompt=[f"{TEXT} {x}" for x in inputs["x"]])
 
     # The checkpoint at step 3 is saved while rows wait for the next log.
     options = {"max_steps": 6, "logging_steps": 2, "save_strategy": "steps", "save_steps": 3, "hub_always_push": True}
-    trainer = stock.plain(folder, also=also, **options | {"report_to": ["tensorboard"]} | config)
+    trainer = stock.plain(folder, bus, also=also, **options | {"report_to": ["tensorboard"]} | config)
     trainer.model.config = PretrainedConfig()  # for the model card
     return trainer
 
@@ -134,6 +134,9 @@ def push_everything(root):
         )
         trainer.train()
         trainer.save_model()
+    trainer = trainer_in(root / "inside", {"directory": root / "inside/my [logs]"}, push_to_hub=True)
+    trainer.train()
+    trainer.save_model()
     trainer = trainer_in(shutil.copytree(root / "earlier", root / "later"))
     before = contents(root / "later")
     trainer.push_to_hub(blocking=False).result()
@@ -192,6 +195,13 @@ def test_no_upload_holds_sample_text_and_everything_else_goes(pushed, name):
     assert {path for path in repos[name] if not path.startswith(("checkpoint-", "last-checkpoint"))} == expected
     assert expected >= {"model.safetensors", "mine.html"} and private <= on_disk
     assert repos[name]["model.safetensors"][-1] == (root / name / "model.safetensors").read_bytes()
+
+
+def test_a_directory_inside_the_output_dir_is_not_uploaded(pushed):
+    root, repos, _ = pushed
+    assert TEXT in (root / "inside/my [logs]/metricsbus/samples.jsonl").read_text()
+    assert "model.safetensors" in repos["inside"] and not with_text(repos["inside"])
+    assert not [path for path in repos["inside"] if path.startswith("my [logs]")]
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
