@@ -1,13 +1,12 @@
-"""The log of some imported or rescored groups, under the keys that training uses."""
+"""What a log says of some imported or rescored groups, under the keys that training uses."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from metricsbus.common.entry import Entry, Example
+from metricsbus.common.entry import Example
 from metricsbus.text.content import Content, cut
 
 #: The size of a sample table and of its cells, as in a run with the default settings.
@@ -18,88 +17,94 @@ Group = Sequence[Example]
 Measured = dict[str, tuple[float, int]]
 
 
-def log_of(groups: Sequence[Group], weights: Mapping[str, float], time: float) -> Entry:
-    step, split = groups[0][0].step, groups[0][0].split
-    measured = measure_groups(groups, weights)
-    prefix = "" if split == "train" else f"{split}_"
-    return Entry(
-        step=step,
-        split=split,
-        time=time,
-        metrics={prefix + key: float(value) for key, (value, _) in measured.items()},
-        counts={prefix + key: count for key, (_, count) in measured.items()},
-        exactness={prefix + key: "exact" for key in measured},
-        samples=sample_rows(sample_groups(groups)),
+def measure_groups(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
+    examples = [example for group in groups for example in group]
+    given = {
+        cell: [one.cells.get(cell) for one in examples] for cell in ("advantage", "correct", *_reward_keys(weights))
+    }
+    cells = {cell: np.array(values, dtype=float) for cell, values in given.items()}
+    for cell in _reward_keys(weights):  # unlike None, a NaN in a file counts as broken
+        cells[cell][np.isnan(cells[cell]) & [value is not None for value in given[cell]]] = np.inf
+    numbers = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    return measure_columns(numbers, cells, weights, examples[0].split)
+
+
+def measure_columns(
+    group: np.ndarray, cells: Mapping[str, np.ndarray], weights: Mapping[str, float], split: str
+) -> Measured:
+    """By key, without the split's prefix. ``group`` numbers each completion's group; a missing cell is NaN."""
+    group = np.unique(group, return_inverse=True)[1]
+    judged = np.isfinite(cells["correct"])
+    tries, right = np.bincount(group, judged), np.bincount(group, judged & (cells["correct"] > 0))
+    tries, right = tries[tries > 0].astype(int), right[tries > 0].astype(int)
+    measured = _rewards(group, cells, weights) | _outcomes(tries, right)
+    return measured | (_shares(group, cells, weights) if split == "train" else _pass_rates(tries, right))
+
+
+def _mean(key: str, values: np.ndarray) -> Measured:
+    return {key: (float(values.mean()), len(values))} if len(values) else {}
+
+
+def _varies(group: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each value, whether its group has another one."""
+    some = np.empty(group.max(initial=0) + 1)
+    some[group] = values
+    return np.bincount(group, values != some[group])[group] > 0
+
+
+def _rewards(group: np.ndarray, cells: Mapping[str, np.ndarray], weights: Mapping[str, float]) -> Measured:
+    measured: Measured = {}
+    for cell, (mean, deviation) in _reward_keys(weights).items():
+        values = cells[cell][np.isfinite(cells[cell])]
+        measured |= _mean(mean, values)
+        if len(values) > 1:
+            measured[deviation] = float(values.std(ddof=1)), len(values)
+        if broken := int(np.isinf(cells[cell]).sum()):
+            measured[f"nonfinite/{mean}"] = broken, len(group)
+    scored = np.isfinite(cells["reward"])
+    return measured | _mean("frac_reward_zero_std", ~_varies(group[scored], cells["reward"][scored]))
+
+
+def _reward_keys(weights: Mapping[str, float]) -> dict[str, tuple[str, str]]:
+    """For each cell, the keys of its mean and its deviation."""
+    by_function = {f"rewards/{name}": (f"rewards/{name}/mean", f"rewards/{name}/std") for name in weights}
+    return {"reward": ("reward", "reward_std")} | by_function
+
+
+def _outcomes(tries: np.ndarray, right: np.ndarray) -> Measured:
+    return (
+        _mean("groups/all_right", right == tries)
+        | _mean("groups/all_wrong", right == 0)
+        | _mean("groups/mixed", (right > 0) & (right < tries))
     )
 
 
-def measure_groups(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
-    """By key, without the split's prefix."""
-    measured = _rewards(groups, weights) | _outcomes(groups)
-    return measured | (_shares(groups, weights) if groups[0][0].split == "train" else _pass_rates(groups))
+def _pass_rates(tries: np.ndarray, right: np.ndarray) -> Measured:
+    counts = list(zip(tries.tolist(), right.tolist(), strict=True))
+    # A prompt that is in the data twice makes one group of twice the size, which should not add a key.
+    usual = int(np.bincount(tries, minlength=1).argmax())
+    measured: Measured = {}
+    for k in [k for k in range(1, usual + 1) if k.bit_count() == 1 or k == usual]:
+        chances = [1 - math.comb(size - right, k) / math.comb(size, k) for size, right in counts if size >= k]
+        measured |= _mean(f"pass_at_{k}", np.array(chances))
+    return measured
+
+
+def _shares(group: np.ndarray, cells: Mapping[str, np.ndarray], weights: Mapping[str, float]) -> Measured:
+    """Each function's part of the sum of weight x (reward - its group's mean) x advantage."""
+    signal = {}
+    for name, weight in weights.items():
+        known = np.isfinite(cells[f"rewards/{name}"]) & np.isfinite(cells["advantage"])
+        groups, rewards = group[known], cells[f"rewards/{name}"][known]
+        gaps = rewards - np.bincount(groups, rewards)[groups] / np.bincount(groups)[groups]
+        signal[name] = weight * float((gaps * _varies(groups, rewards)) @ cells["advantage"][known])
+    whole = sum(signal.values())
+    return {f"rewards/{name}/share": (signal[name] / whole, len(group)) for name in weights} if whole else {}
 
 
 def _finite(examples: Sequence[Example], name: str) -> list[float]:
     values = (example.cells.get(name) for example in examples)
     return [value for value in values if isinstance(value, int | float) and math.isfinite(value)]
-
-
-def _mean(key: str, values: Sequence[float]) -> Measured:
-    return {key: (sum(values) / len(values), len(values))} if values else {}
-
-
-def _rewards(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
-    examples = [example for group in groups for example in group]
-    keys = {f"rewards/{name}": (f"rewards/{name}/mean", f"rewards/{name}/std") for name in weights}
-    measured: Measured = {}
-    for column, (mean, deviation) in ({"reward": ("reward", "reward_std")} | keys).items():
-        values = _finite(examples, column)
-        measured |= _mean(mean, values)
-        if len(values) > 1:
-            measured[deviation] = float(np.std(values, ddof=1)), len(values)
-        if broken := sum(example.cells[column] is not None for example in examples) - len(values):
-            measured[f"nonfinite/{mean}"] = broken, len(examples)
-    rewards = [_finite(group, "reward") for group in groups]
-    return measured | _mean("frac_reward_zero_std", [len(set(group)) == 1 for group in rewards for _ in group])
-
-
-def _judged(groups: Sequence[Group]) -> list[list[float]]:
-    return [outcomes for group in groups if (outcomes := _finite(group, "correct"))]
-
-
-def _outcomes(groups: Sequence[Group]) -> Measured:
-    judged = _judged(groups)
-    return (
-        _mean("groups/all_right", [all(group) for group in judged])
-        | _mean("groups/all_wrong", [not any(group) for group in judged])
-        | _mean("groups/mixed", [any(group) and not all(group) for group in judged])
-    )
-
-
-def _pass_rates(groups: Sequence[Group]) -> Measured:
-    counts = [(len(group), int(sum(group))) for group in _judged(groups)]
-    sizes = [size for size, _ in counts]
-    # A prompt that is in the data twice makes one group of twice the size, which should not add a key.
-    usual = max(set(sizes), key=sizes.count, default=0)
-    measured: Measured = {}
-    for k in [k for k in range(1, usual + 1) if k.bit_count() == 1 or k == usual]:
-        chances = [1 - math.comb(size - right, k) / math.comb(size, k) for size, right in counts if size >= k]
-        measured |= _mean(f"pass_at_{k}", chances)
-    return measured
-
-
-def _shares(groups: Sequence[Group], weights: Mapping[str, float]) -> Measured:
-    """Each function's part of the sum of weight x (reward - its group's mean) x advantage."""
-    signal: dict[str, float] = defaultdict(float)
-    for name, weight in weights.items():
-        for group in groups:
-            cells = [[example.cells[f"rewards/{name}"], example.cells["advantage"]] for example in group]
-            pairs = np.array(cells, dtype=float)
-            rewards, advantages = pairs[np.isfinite(pairs).all(axis=1)].T
-            if len(set(rewards)) > 1:
-                signal[name] += weight * (rewards - rewards.mean()) @ advantages
-    whole, count = sum(signal.values()), sum(map(len, groups))
-    return {f"rewards/{name}/share": (signal[name] / whole, count) for name in weights} if whole else {}
 
 
 def sample_groups(groups: Sequence[Group]) -> list[Group]:

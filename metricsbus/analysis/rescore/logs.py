@@ -9,11 +9,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from metricsbus.analysis.importing.logs import Group, measure_groups, sample_groups, sample_rows
+from metricsbus.analysis.importing.logs import Group, measure_columns, sample_groups, sample_rows
+from metricsbus.analysis.rescore.reading import slices_of
 from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
-from metricsbus.common.entry import Entry, Example, Key
+from metricsbus.common.entry import Entry, Key
 from metricsbus.reader import Run
-from metricsbus.text import keys
 
 #: Our own names for values that follow from the rewards. Those of the policy, such as its KL, still hold for the text.
 _FROM_REWARDS = re.compile(
@@ -21,9 +21,8 @@ _FROM_REWARDS = re.compile(
     r"|hist/(reward|advantage)|completions/mean_length_(right|wrong))"
 )
 _ALERTS_ON_REWARDS = {"no_signal", "rewards_missing", "reward_collapse", "correct_falling"}
-_MEASURED_CELLS = ("reward", "advantage", "correct", "slice")
 #: A window's groups are thinned to its sample whenever it holds this many with their text.
-_MOST_WITH_TEXT = 256
+_MOST_CANDIDATES = 256
 
 
 class Window(NamedTuple):
@@ -44,81 +43,73 @@ class Logged(NamedTuple):
 
 
 class Logs:
-    """Takes the new examples a group at a time. A finished window waits in ``spool``, since its samples hold text."""
+    """``cells`` are the new numbers of the ``rollouts``. The samples hold text, so they wait in ``spool``."""
 
     def __init__(
         self,
         run: Run,
         rollouts: Rollouts,
+        cells: Mapping[str, np.ndarray],
         weights: Mapping[str, float],
         logged: Iterable[Logged],
         spool: IO[bytes],
     ) -> None:
-        self._run, self._weights, self._spool = run, weights, spool
-        self._cells = [*_MEASURED_CELLS, *(f"rewards/{name}" for name in weights)]
+        self._run, self._rollouts, self._cells, self._weights, self._spool = run, rollouts, cells, weights, spool
         steps = np.unique([log.entry.step for log in run.logs() if _has_training_rewards(log.entry)])
         firsts = rollouts.table.select(["split", "evaluation", "first_step"]).take(starts_of(rollouts.batch))
-        #: For each batch.
+        #: Each batch's window, and the rows of each window's batches.
         self._windows = [_window_of(*row.values(), steps) for row in firsts.to_pylist()]
-        self._batch = rollouts.batch
-        self._last_batch = {window: batch for batch, window in enumerate(self._windows)}
+        self._rows: dict[Window, list[slice]] = defaultdict(list)
+        for window, rows in zip(self._windows, slices_of(rollouts.batch), strict=True):
+            self._rows[window].append(rows)
         self._logged: dict[Window, dict[str, list[Logged]]] = defaultdict(lambda: defaultdict(list))
         for call in logged:
-            self._logged[self._windows[self._batch[call.row]]][call.name].append(call)
-        self._numbers: dict[Window, list[Group]] = defaultdict(list)
-        self._with_text: dict[Window, list[Group]] = defaultdict(list)
+            self._logged[self._windows[rollouts.batch[call.row]]][call.name].append(call)
+        self._candidates: dict[Window, list[Group]] = defaultdict(list)
         self._offsets: dict[Window, int] = {}
 
-    def add(self, group: Group, last_row: int) -> None:
-        batch = self._batch[last_row]
-        window = self._windows[batch]
-        self._numbers[window].append([self._without_text(example) for example in group])
-        self._with_text[window].append(group)
-        if len(self._with_text[window]) >= _MOST_WITH_TEXT:
-            self._with_text[window] = sample_groups(self._with_text[window])
-        ends_batch = last_row + 1 == len(self._batch) or self._batch[last_row + 1] != batch
-        if ends_batch and batch == self._last_batch[window]:
+    def offer(self, group: Group, last_row: int) -> None:
+        """Takes each of the new run's groups in turn, to choose the samples from."""
+        window = self._windows[self._rollouts.batch[last_row]]
+        self._candidates[window].append(group)
+        if last_row + 1 == self._rows[window][-1].stop:
             self._offsets[window] = self._spool.tell()
-            pickle.dump(self._finished(window), self._spool)
+            pickle.dump(sample_rows(sample_groups(self._candidates.pop(window))), self._spool)
+        elif len(self._candidates[window]) >= _MOST_CANDIDATES:
+            self._candidates[window] = sample_groups(self._candidates[window])
 
     def entries(self) -> Iterator[tuple[Entry, str | None]]:
         """Those of the splits and the steps that were chosen. Completions that no log covered get one of their own."""
-        waiting, steps = dict(self._offsets), defaultdict(list)
-        for window in waiting:
-            steps[window.split].append(window.step)
-        spans = {split: (min(found), max(found)) for split, found in steps.items()}
-        time = 0.0
+        waiting = dict.fromkeys(self._rows)
+        steps = [window.step for window in waiting if window.split == "train"]
+        trained, time = range(min(steps), max(steps) + 1) if steps else range(0), 0.0
         for _, old, evaluation in self._run.logs():
             time, window = old.time, Window(old.split, evaluation, old.step)
             if window in waiting and (old.split != "train" or _has_training_rewards(old)):
-                yield _joined(old, *self._load(waiting.pop(window))), evaluation
-            elif old.split == "train" in spans and spans["train"][0] <= old.step <= spans["train"][1]:
+                del waiting[window]
+                yield _joined(old, self._values(window, old), self._samples(window)), evaluation
+            elif old.split == "train" and old.step in trained:
                 yield _joined(old, {}, []), evaluation
-        for window, offset in waiting.items():
-            yield (
-                _joined(Entry(step=window.step, split=window.split, time=time), *self._load(offset)),
-                window.evaluation,
-            )
+        for window in waiting:
+            empty = Entry(step=window.step, split=window.split, time=time)
+            yield _joined(empty, self._values(window, empty), self._samples(window)), window.evaluation
 
-    def _without_text(self, example: Example) -> Example:
-        cells = {name: example.cells.get(name) for name in self._cells}
-        return Example(step=example.step, split=example.split, cells=cells)
+    def _values(self, window: Window, old: Entry) -> dict[Key, tuple[float, int]]:
+        """With the slices that the old log has."""
+        split, rows = window.split, np.r_[tuple(self._rows[window])]
+        values = {Key(split, name): _weighted_mean(calls) for name, calls in self._logged[window].items()}
+        parts = {("", ""): rows}
+        if slices := {(key.column, key.value) for key in old.keys.values() if key.column and key.split == split}:
+            labels = np.concatenate([self._rollouts.table["slice"][batch].to_numpy() for batch in self._rows[window]])
+            parts |= {(column, label): rows[labels == label] for column, label in sorted(slices)}
+        for (column, label), part in parts.items():
+            cells = {cell: numbers[part] for cell, numbers in self._cells.items()}
+            measured = measure_columns(self._rollouts.group[part], cells, self._weights, split) if len(part) else {}
+            values |= {Key(split, name, column, label): one for name, one in measured.items()}
+        return values
 
-    def _finished(self, window: Window) -> tuple[dict[Key, tuple[float, int]], list[dict[str, Any]]]:
-        groups, split = self._numbers.pop(window), window.split
-        values = {Key(split, name): _weighted_mean(calls) for name, calls in self._logged.pop(window, {}).items()}
-        values |= {Key(split, name): one for name, one in measure_groups(groups, self._weights).items()}
-        if isinstance(column := self._run.config.get("slice_by"), str):
-            slices = defaultdict(list)
-            for group in groups:
-                slices[str(group[0].cells["slice"])].append(group)
-            for label, part in slices.items():
-                measured = measure_groups(part, self._weights)
-                values |= {Key(split, name, keys.clean(column), label): one for name, one in measured.items()}
-        return values, sample_rows(sample_groups(self._with_text.pop(window)))
-
-    def _load(self, offset: int) -> Any:
-        self._spool.seek(offset)
+    def _samples(self, window: Window) -> list[dict[str, Any]]:
+        self._spool.seek(self._offsets[window])
         return pickle.load(self._spool)
 
 
@@ -145,10 +136,8 @@ def _joined(old: Entry, values: Mapping[Key, tuple[float, int]], samples: Sequen
     def kept(by_key: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in by_key.items() if key not in stale}
 
-    # A run logs only so many slices.
-    slices = {(key.column, key.value) for key in old.keys.values()} | {("", "")}
     prefix = "" if old.split == "train" else f"{old.split}_"
-    new = {prefix + key.unprefixed: key for key in values if (key.column, key.value) in slices}
+    new = {prefix + key.unprefixed: key for key in values}
     return replace(
         old,
         metrics=kept(old.metrics) | {name: float(values[key][0]) for name, key in new.items()},

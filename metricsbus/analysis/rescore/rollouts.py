@@ -94,6 +94,7 @@ def read_rollouts(examples: Examples, groups_per_batch: tuple[int | None, int | 
             FROM texts GROUP BY hash
         ), completions AS MATERIALIZED (
             SELECT example_id, split, evaluation, step, prompt_id, dataset_row, {examples.group} AS group_key,
+                {examples.text("slice")} AS slice,
                 {examples.our_number("group")}::BIGINT AS group_number, {" + ".join(sizes)} AS text_bytes,
                 {" OR ".join(redactions)} AS is_redacted, coalesce({" AND ".join(has_text)}, false) AS has_text,
                 {", ".join(f"{sql} AS {name}" for name, sql in numbers.items())}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -44,6 +44,11 @@ class Scoring:
     #: Each ``log_extra`` column: numbers, and packed text.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
+    @cached_property
+    def cells(self) -> dict[str, np.ndarray]:
+        by_function = {f"rewards/{name}": values for name, values in self.scores.values.items()}
+        return {"reward": self.scores.totals(), **by_function, "advantage": self.advantages}
+
 
 def write(output: Path, examples: Examples, rollouts: Rollouts, scoring: Scoring, arguments: Arguments) -> None:
     run = examples.run
@@ -53,7 +58,9 @@ def write(output: Path, examples: Examples, rollouts: Rollouts, scoring: Scoring
         "rescored_from": run.name,
     }
     with TemporaryFile() as spool:
-        logs = Logs(run, rollouts, scoring.scores.weights, scoring.metrics, spool)
+        logs = Logs(
+            run, rollouts, scoring.cells | {"correct": scoring.marks}, scoring.scores.weights, scoring.metrics, spool
+        )
         made = _ExampleMaker(examples, rollouts, scoring, arguments).examples(logs)
         write_run(output, config, logs.entries(), made, _facts(run, scoring))
 
@@ -78,10 +85,7 @@ def _facts(run: Run, scoring: Scoring) -> Facts:
 class _ExampleMaker:
     def __init__(self, examples: Examples, rollouts: Rollouts, scoring: Scoring, arguments: Arguments) -> None:
         self._examples, self._rollouts, self._arguments = examples, rollouts, arguments
-        self._numbers = {"reward": scoring.scores.totals()}
-        self._numbers |= {f"rewards/{name}": values for name, values in scoring.scores.values.items()}
-        self._numbers["advantage"] = scoring.advantages
-        self._marks, self._groups = scoring.marks, _group_numbers(rollouts)
+        self._numbers, self._marks, self._groups = scoring.cells, scoring.marks, _group_numbers(rollouts)
         dropped = {f"rewards/{name}" for name in examples.run.rewards} | {*self._numbers, "correct", "group"}
         columns = examples.columns
         self._copied = {cell: one for cell, one in columns.items() if cell not in dropped}
@@ -101,7 +105,7 @@ class _ExampleMaker:
             for chunk in chunks_of(rollouts, rollouts.group):
                 made = self._made(chunk)
                 for group in slices_of(rollouts.group[chunk]):
-                    logs.add(made[group], chunk.start + group.stop - 1)
+                    logs.offer(made[group], chunk.start + group.stop - 1)
                 yield from made
                 bar.update(len(made))
 
