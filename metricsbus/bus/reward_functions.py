@@ -27,11 +27,20 @@ def reward_functions(trainer: Any) -> dict[str, TrainerReward]:
     return found
 
 
+def is_asynchronous(trainer: Any) -> bool:
+    """Whether another process scores its rollouts, so that only their totals reach us."""
+    return hasattr(trainer, "rollout_worker")
+
+
 def _weighted(trainer: Any) -> Mapping[str, tuple[Any, float]]:
     for value in vars(trainer).values():
         if isinstance(value, Rewards):
             return value.named
     try:
+        if is_asynchronous(trainer):
+            functions = trainer.rollout_worker._loop_kwargs.get("reward_funcs") or ()  # noqa: SLF001
+            names = keys.distinct([getattr(getattr(x, "func", x), "__name__", type(x).__name__) for x in functions])
+            return {name: (function, 1.0) for name, function in zip(names, functions, strict=True)}
         names = keys.distinct(trainer.reward_func_names)
         weights = [float(weight) for weight in trainer.reward_weights]
         return dict(zip(names, zip_longest(trainer.reward_funcs, weights), strict=False))

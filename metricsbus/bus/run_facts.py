@@ -13,7 +13,7 @@ import msgspec
 
 from metricsbus.bus.dropped_pairs import dropped_pairs
 from metricsbus.bus.facts_file import FactsFile, HeartbeatThread
-from metricsbus.bus.reward_functions import TrainerReward
+from metricsbus.bus.reward_functions import TrainerReward, is_asynchronous
 from metricsbus.bus.settings import Settings
 from metricsbus.common.fingerprints import code_fingerprint, dataset_fingerprint
 from metricsbus.common.weight_change import WeightChange
@@ -165,6 +165,8 @@ class RunFacts:
         self._file.flush()
 
     def _correct_rule(self, rewards: Mapping[str, RewardFunction]) -> CorrectRule | None:
+        if is_asynchronous(self._trainer()):
+            return CorrectRule()
         with suppress(CorrectError):  # the first rollout raises it, on every rank
             if rewards:
                 correct = self._settings.correct

@@ -15,6 +15,7 @@ import torch
 from metricsbus import load_run
 from metricsbus.bus import rendezvous
 from metricsbus.store.facts import Ending
+from metricsbus.tensors.devices import HostCopy
 from tests.bus.cluster_job import job, with_rows
 from tests.bus.test_facts import facts_of
 from tests.support import stock, tiny
@@ -108,3 +109,17 @@ def test_the_token_count_of_several_eval_sets_goes_on_after_a_resume_from_format
     kept = {name: fields[name] for name in ("time", "tokens", "position", "window", "alerts", "distrusted")}
     state.write_text(json.dumps(kept | {"format": 1, "rows": []}))
     assert train(str(state.parent)) == whole == {step: 16 * step for step in whole} and max(whole) > 2
+
+
+def test_a_thread_waits_for_a_copy_on_the_device_that_it_came_from():
+    """There is no second GPU here, so CUDA is a mock."""
+    tensor = mock.Mock(is_cpu=False, is_cuda=True, device=torch.device("cuda", 3))
+    tensor.to.return_value = torch.ones(2)
+    with mock.patch("torch.cuda") as cuda:
+        cuda.device.return_value.__enter__.side_effect = lambda: cuda.entered()
+        event = cuda.current_stream.return_value.record_event.return_value
+        event.query.side_effect = lambda: cuda.queried() and False
+        copy = HostCopy(tensor)
+        assert not copy.arrived() and copy.read().tolist() == [1, 1]
+    assert cuda.device.call_args_list == [mock.call(tensor.device)] * 2 and event.synchronize.called
+    assert [name for name, _, _ in cuda.method_calls if name in ("entered", "queried")] == ["entered", "queried"] * 2

@@ -13,8 +13,9 @@ from metricsbus import MetricsBus, load_run
 from metricsbus.store import facts
 from metricsbus.store.facts import CorrectRule, Ending, Facts
 from metricsbus.store.folder import read_manifest
+from tests.promises.trainers import RECIPES, build
 from tests.support import stock, tiny
-from tests.support.runs import lines
+from tests.support.runs import lines, notices
 from tests.trainers import support as bundled
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
@@ -62,6 +63,38 @@ def test_the_bundled_trainers_say_their_kind_and_rewards(name, expected, tmp_pat
     assert (found.kind, found.method) == expected
     if name != "DPO":
         assert found.rewards["share_of_a"].fingerprint and found.correct == CorrectRule(None, chosen=True)
+
+
+@pytest.mark.slow
+@pytest.mark.trl_latest
+def test_every_stock_trainer_says_its_kind_and_method(tmp_path):
+    found = {}
+    for name, recipe in RECIPES.items():
+        rows, options = recipe.rows(4, 0), {"max_steps": 1, "per_device_train_batch_size": 2}
+        trainer = build(recipe, recipe.trainer_class(), tmp_path / name, rows, rows, [bundled.share_of_a], **options)
+        trainer.add_callback(MetricsBus())
+        with notices():
+            trainer.train()
+        written = facts_of(tmp_path / name)
+        found.setdefault(written.kind, []).append(written.method)
+        assert [bool(reward.fingerprint) for reward in written.rewards.values()] == [True] * recipe.rewarded, name
+    assert found == {
+        "supervised": ["sft"],
+        "pairs": ["dpo", "reward", "dpo", "online_dpo"],
+        "unpaired": ["kto"],
+        "rollouts": ["grpo", "rloo", "grpo"],
+        "other": ["distillation", "cpo", "orpo", "gkd", "gold", "iw_opd", "sdft", "sdpo"],
+    }
+
+
+@pytest.mark.trl_latest
+def test_async_grpo_names_its_rewards_though_only_the_total_decides(tmp_path):
+    asynchronous = pytest.importorskip("tests.bus.test_async_grpo")
+    with asynchronous.built(tmp_path, {}, max_steps=1) as trainer:
+        trainer.rollout_worker._loop_kwargs["reward_funcs"] = [accuracy, brevity]
+        trainer.train()
+    found = facts_of(tmp_path)
+    assert (found.kind, list(found.rewards), found.correct) == ("rollouts", ["accuracy", "brevity"], CorrectRule())
 
 
 @pytest.mark.trl_latest

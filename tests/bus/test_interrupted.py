@@ -2,7 +2,9 @@
 
 import os
 import random
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from metricsbus import load_run
 from metricsbus.recording import window
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
-from tests.support.runs import lines, no_notices, notices
+from tests.support.runs import assert_has, lines, no_notices, notices, windows
 
 EVENTS = (
     *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
@@ -137,6 +139,29 @@ def test_on_one_rank(tmp_path, monkeypatch):
 def test_on_two_ranks(seed, tmp_path):
     cases = [*scenarios(seed, count=2 if seed == 1 else 12), ("dpo", "on_pre_optimizer_step", 3, True)]
     compare(tmp_path, cases, run_ranks(2, run_all, tmp_path, cases)[0], same_tables=False)
+
+
+def counting(out, first, steps):
+    """An epoch of the 16 numbers from ``first`` on takes two steps."""
+    options = {"per_device_train_batch_size": 8 // int(os.environ.get("WORLD_SIZE", 1)), "save_only_model": True}
+    return stock.plain(out, data=stock.numbers(range(first, first + 16)), max_steps=steps, **options)
+
+
+def saved_in_the_third_step(out):
+    """On two ranks, this made tests/formats/3/mid_step."""
+    trainer = counting(out, 1, steps=3)
+    trainer.add_callback(Interrupt(trainer, "on_pre_optimizer_step", 3, kills=False))
+    trainer.train()
+
+
+def test_the_sample_of_format_3_with_a_file_for_each_rank_resumes(tmp_path):
+    saved_in_the_third_step(tmp_path / "first")
+    checkpoint = tmp_path / "first" / "checkpoint-2"
+    shutil.copytree(Path(__file__).parents[1] / "formats/3/mid_step", checkpoint, dirs_exist_ok=True)
+    trainer = counting(tmp_path / "second", 101, steps=4)
+    with no_notices():
+        trainer.train(str(checkpoint))
+    assert_has(windows(trainer)[0], {"rows": 32, "x": (8.5 + 108.5) / 2})
 
 
 def saved_at_different_events(out):
