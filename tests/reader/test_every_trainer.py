@@ -102,7 +102,7 @@ def test_every_reader_agrees_with_the_logs(name, tmp_path, capsys):
     assert all(ask("curves", key=chart["key"]) for chart in summary["charts"])
     assert all(ask("histograms", **histogram)["logs"] for histogram in summary["histograms"])
     [line] = [line for line in ask("curves", key=key) if line["split"] == "train"]
-    assert dict(zip(line["steps"], line["values"], strict=True)) == expected
+    assert dict(zip(line["x"], line["y"], strict=True)) == expected
     if kind == "other":
         for command in (["prompts", out], ["compare", out, out], ["rescore", out, "--reward", "a", "-o", out / "2"]):
             status, text = answer(capsys, *command)
