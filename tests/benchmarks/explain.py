@@ -1,6 +1,6 @@
 """The figures of docs/explain.md.
 
-python -m tests.benchmarks.explain [FOLDER]    # keeps the million rollouts in FOLDER, to use again
+python -m tests.benchmarks.explain [FOLDER]    # keeps the two large runs in FOLDER, to use again
 """
 
 import copy
@@ -16,9 +16,14 @@ from statistics import fmean
 
 import tests.conftest  # noqa: F401
 from metricsbus.analysis.explain import explain
+from metricsbus.common.entry import Example
+from metricsbus.store.write_run import write_run
+from metricsbus.text.content import Content
 from tests.analysis import planted
 from tests.benchmarks.asking import BUILD
 from tests.support import gsm8k
+
+BUILD_PAIRS = "import sys, tests.benchmarks.explain as explain; explain.large_pairs(sys.argv[1])"
 
 
 def planted_loopholes(folder, seed=0):
@@ -46,6 +51,25 @@ def shuffled(seed):
         return explain(planted.grpo(folder, lambda *_: next(remaining), len(rows) // 4, size=4))["patterns"]
 
 
+def large_pairs(path, count=20_000, size=25_000):
+    """A DPO run of ``count`` distinct pairs, with ``size`` characters a side: 1 GB by default."""
+    rng = random.Random(0)
+    corpus = planted.prose(rng, 400_000, 400_000)
+
+    def text(number):
+        start = rng.randrange(len(corpus) - size)
+        return Content(f"{number} {corpus[start : start + size]}")
+
+    def example(number):
+        sides = {"prompt": Content(f"question {number}"), "chosen": text(number), "rejected": text(number)}
+        cells = sides | {"margin": rng.gauss(1, 1), "chosen_length": size // 4, "rejected_length": size // 4}
+        identity = {"step": number // 8 + 1, "split": "train", "prompt_id": str(number), "dataset_row": number}
+        return Example(**identity, cells=cells, from_dataset=frozenset(sides))
+
+    if not Path(path).exists():
+        write_run(path, {"method": "dpo"}, (), map(example, range(count)))
+
+
 def at_size(path):
     """The whole command, in a process of its own."""
     started = time.perf_counter()
@@ -59,7 +83,10 @@ def at_size(path):
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
         "peak_mib": round(usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)),
         "searched": result["searched"],
-        "patterns": [finding["pattern"] for finding in result["patterns"]],
+        **{
+            field: [finding["pattern"] for finding in result[field]]
+            for field in ("changes", "patterns", "penalised", "slice_patterns")
+        },
     }
 
 
@@ -68,6 +95,9 @@ def main():
         million = Path(*sys.argv[1:2] or [folder], "million")
         subprocess.run([sys.executable, "-c", BUILD, million], check=True)
         print("a million rollouts:", at_size(million), flush=True)
+        pairs = million.with_name("pairs")
+        subprocess.run([sys.executable, "-c", BUILD_PAIRS, pairs], check=True)
+        print("pairs with 1 GB of text:", at_size(pairs), flush=True)
         for seed in range(3):
             for name, result in planted_loopholes(Path(folder, str(seed)), seed).items():
                 print(f"seed {seed}, {name}: {result}", flush=True)

@@ -67,6 +67,20 @@ class Timeline:
             for stop in range(start + 1, self.count + 1)
             if min(before[start], before[stop] - before[start], before[-1] - before[stop] or np.inf) >= FEWEST_PROMPTS
         ]
+        visits = sparse.csr_array((np.ones(len(first)), (self.period[first], prompt[first])))
+        self._design_effects = self._design_effects_of(visits)
+
+    def _design_effects_of(self, visits: sparse.csr_array) -> np.ndarray:
+        """For each stretch, how many times less evidence it holds because its prompts come up again only within it.
+
+        ``visits`` is periods by prompts. With each prompt in two periods in a row, this is about 2.
+        """
+        shared, periods, effects = (visits @ visits.T).toarray(), np.arange(self.count), []
+        for stretch in self.stretches:
+            inside = (periods >= stretch.start) & (periods < stretch.stop)
+            contrast = inside / self.units[inside].sum() - ~inside / self.units[~inside].sum()
+            effects.append(contrast @ shared @ contrast / (contrast**2 @ self.units))
+        return np.maximum(effects, 1)
 
     def inside(self, stretch: Stretch) -> np.ndarray:
         return (self.period >= stretch.start) & (self.period < stretch.stop)
@@ -88,7 +102,7 @@ class Timeline:
         columns, totals, dispersion = columns[hopeful], totals[:, hopeful], dispersion[hopeful]
         best, strengths = np.zeros(len(columns), int), np.zeros(len(columns))
         for number, stretch in enumerate(self.stretches if len(columns) else ()):
-            strength = np.abs(self._statistic(totals, stretch))
+            strength = np.abs(self._statistic(totals, stretch)) / self._design_effects[number]
             best[strength > strengths] = number
             strengths = np.maximum(strength, strengths)
         passed = strengths > needed * dispersion
