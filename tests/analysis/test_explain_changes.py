@@ -134,7 +134,9 @@ def test_evaluations_are_searched_beside_training_but_not_one_of_a_reloaded_mode
     assert [(move["direction"], move["step"]) for move in change["moves"]] == [("rose", 20)]
 
 
-@pytest.mark.parametrize(("groups", "size", "prompts"), [(160, 8, None), (160, 2, 16), (400, 1, 50), (60, 8, 9), (160, 2, lambda n: n // 8)])
+@pytest.mark.parametrize(
+    ("groups", "size", "prompts"), [(160, 8, None), (160, 2, 16), (400, 1, 50), (60, 8, 9), (160, 2, lambda n: n // 8)]
+)
 def test_words_that_belong_to_prompts_are_no_change(groups, size, prompts, tmp_path):
     def draw(rng, prompt, progress):
         return f"{prose(random.Random(prompt), 3, 30)} {prose(rng)}", {"accuracy": rng.random() < 0.4}

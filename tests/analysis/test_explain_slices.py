@@ -45,6 +45,15 @@ def test_a_pattern_that_is_paid_everywhere_belongs_to_no_slice(tmp_path):
     assert [one["pattern"] for one in result["patterns"]] == [PHRASE] and result["slice_patterns"] == []
 
 
+def test_brevity_that_is_paid_in_one_source(tmp_path):
+    def draw(rng, prompt, progress):
+        text, source = prose(rng), "chat" if prompt % 5 == 0 else "math"
+        return text, {"judge": rng.gauss(0, 0.2) - len(text.split()) / 20 * (source == "chat")}, {"slice": source}
+
+    [finding] = explain(grpo(tmp_path, draw, 150))["slice_patterns"]
+    assert (finding["pattern"], finding["slice"]["value"]) == ("length (shorter)", "chat")
+
+
 def test_a_kept_answer_or_verdict_is_no_slice(tmp_path):
     def draw(rng, prompt, progress):
         answer, given = ("yes", "no")[prompt % 2], rng.choice(["yes", "no"])

@@ -52,7 +52,8 @@ def pay_by_function(rewards: RewardTable) -> dict[str, np.ndarray]:
 def paid_and_penalised(sample: Sample) -> tuple[list[PayLink], list[PayLink]]:
     """What earns more than the rest of its group, and what earns less. The strongest comes first."""
     pays, total, candidates = pay_by_function(sample.rewards), sample.rewards.reward, sample.candidates()
-    paid, penalised = [], []
+    paid: list[PayLink] = []
+    penalised: list[PayLink] = []
     for name, pay in pays.items():
         found = search(candidates, pay, len(pays))
         paid += linked(sample.groups, name, found, pay, total)

@@ -67,8 +67,8 @@ def _paid(part: Sample, suspects: Sequence[Phrase | Level], slices: int) -> list
     likely = [(pattern, part.shows(pattern)) for pattern in suspects]
     links: list[PayLink] = []
     for name, pay in pays.items():
-        paid = [one for one in search(candidates, pay, len(pays) * slices, likely) if one.paid]
-        links += linked(part.groups, name, paid, pay, part.rewards.reward)
+        found = search(candidates, pay, len(pays) * slices, likely)
+        links += linked(part.groups, name, found, pay, part.rewards.reward)
     return merged(links)
 
 
@@ -108,6 +108,8 @@ def _if_unpaid_elsewhere(part: Sample, link: PayLink, whole: Sample, outside: np
     if not outside.any():
         return None
     rest, shown = whole.rewards.subset(np.flatnonzero(outside)), whole.shows(link.found.pattern)[outside]
+    if not link.found.paid:  # brevity
+        shown = ~shown
     pay = np.nan_to_num(rest.functions.get(link.reward, rest.reward))
     highest = rest.groups.effect(shown, pay) + 2 * rest.groups.effect_error(shown, pay)
     if highest >= part.groups.effect(link.shown, link.pay) / 3:

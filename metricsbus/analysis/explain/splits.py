@@ -140,5 +140,5 @@ def _whole_groups(keys: np.ndarray, sizes: np.ndarray, most_rows: float, most_by
         return np.arange(len(keys))
     position_in_group = np.arange(len(keys)) - np.searchsorted(keys, keys)
     rows = np.flatnonzero(position_in_group < max(room / _FEWEST_GROUPS, _FEWEST_GROUPS))
-    fitting = min(int(most_rows), np.searchsorted(np.cumsum(sizes[rows]), most_bytes, "right"))
+    fitting = min(int(most_rows), int(np.searchsorted(np.cumsum(sizes[rows]), most_bytes, "right")))
     return rows[keys[rows] <= keys[rows[max(min(fitting, len(rows)) - 1, 0)]]]
