@@ -1,8 +1,14 @@
-"""Runs every check on a record, and puts causes before their symptoms."""
+"""The verdict on a record, as plain JSON."""
 
+import math
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from metricsbus.checks.catalog import CHECKS, Findings, run_checks
+from metricsbus.checks.evidence import Evidence
+from metricsbus.checks.from_record import evidence_of
 from metricsbus.checks.problem import Problem
 
 if TYPE_CHECKING:
@@ -17,31 +23,70 @@ def check(run: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
-    problems = []
-    if run.ending.state in ("raised", "dead"):
-        finding = run.ending.error or "the process died"
-        problems.append(Problem("ended_early", (run.ending.step or 0) + 1, finding, "resuming once that is fixed"))
+    """The same for a run that is open. Pass its ``examples`` if they are open too."""
+    with ExitStack() as stack:
+        if examples is None and run.has_examples:
+            examples = stack.enter_context(run.examples())
+        evidence = evidence_of(run, examples if run.has_examples else None)
+        findings = run_checks(evidence)
+        notes = [*findings.remarks, *_notes(run, evidence, findings)]
     return {
         "run": run.name,
         "kind": run.kind,
         "state": run.ending.state,
-        "step": run.ending.step,
-        "problems": [_as_json(problem) for problem in problems],
-        "checked": ["ended_early"],
-        "skipped": [],
-        "notes": [],
+        "step": evidence.step,
+        "problems": [_as_json(cause, symptoms, run) for cause, symptoms in findings.causes],
+        "checked": findings.checked,
+        "skipped": [{"name": name, "reason": reason} for name, reason in findings.skipped.items()],
+        "notes": notes,
     }
 
 
-def _as_json(problem: Problem) -> dict[str, Any]:
-    return {
-        "name": problem.name,
-        "step": problem.step,
-        "until": problem.until,
-        "message": f"{problem.finding[0].upper()}{problem.finding[1:]}.",
+def _notes(run: "Run", evidence: Evidence, findings: Findings) -> Iterator[str]:
+    stored = evidence.stored
+    if evidence.setting.kind == "other":
+        yield "The other checks are for GRPO and DPO."
+    scale = evidence.scales.get("reward")
+    if (
+        stored
+        and stored.kind == "rollouts"
+        and scale
+        and scale.low < scale.high
+        and not stored.examples.right_is_defined
+    ):
+        yield "Nothing defines a right answer, so only rewards were judged. MetricsBus(correct=...) defines one."
+    check_of = {check.threshold.name: check.name for check in CHECKS if check.threshold}
+    for alert in run.alerts():
+        name = check_of.get(alert["name"], alert["name"])
+        if name in findings.checked and findings.cause_of(name) is None and not _is_explained(name, findings):
+            yield f"The {alert['name']} alert of step {alert['step']} has passed, or was within the sampling error."
+    yield from run.gaps()
+
+
+def _is_explained(name: str, findings: Findings) -> bool:
+    return any(name in cause.explains for cause, _ in findings.causes)
+
+
+def _as_json(problem: Problem, symptoms: Sequence[Problem], run: "Run") -> dict[str, Any]:
+    good_steps = next((one.good_steps for one in (problem, *symptoms) if one.good_steps), ())
+    step = min((step for step in run.checkpoints if step in good_steps), key=good_steps.index, default=None)
+    return _head(problem) | {
         "advice": f"Try {problem.advice}.",
-        "evidence": dict(problem.evidence),
+        "evidence": {name: _plain(value) for name, value in problem.numbers.items()},
         "examples": list(problem.examples),
-        "symptoms": [],
-        "checkpoint": None,
+        "symptoms": list(map(_head, symptoms)),
+        "checkpoint": None if step is None else {"step": step, "path": str(run.checkpoints[step])},
     }
+
+
+def _head(problem: Problem) -> dict[str, Any]:
+    # A sentence may begin with a name, such as max_length, which keeps its spelling.
+    first, _, rest = problem.finding.partition(" ")
+    message = f"{first.capitalize() if first.isalpha() and first.islower() else first} {rest}."
+    return {"name": problem.name, "step": int(problem.step), "until": problem.until, "message": message}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value
