@@ -9,6 +9,7 @@ from tests.core.support import alone, assert_close
 from tests.support import fsdp, tiny
 from tests.support.ranks import run_ranks
 from tests.support.vllm import real_server
+from tests.trainers.sharded import lora, trainable_weights
 from tests.trainers.support import build, logged, share_of_a
 
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ PROMPTS = [[2, 3, 4] * 50, [5]]  # the first is long enough for the server's pre
 
 
 def policy():
-    return tiny.model(0, 14, hidden_size=128, intermediate_size=64, initializer_range=0.05, tie_word_embeddings=True)
+    return tiny.model(hidden_size=128, intermediate_size=64, initializer_range=0.05, tie_word_embeddings=True)
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +81,14 @@ def test_grpo_learns_on_two_ranks_with_the_server_in_step(url, tmp_path):
 
 def sharded_grpo(url, folder):
     differences = []
-    for way in (fsdp.OPTIONS, fsdp.LOADED):
+    for way, adapter in ((fsdp.OPTIONS, None), (fsdp.LOADED, lora())):
         with fsdp.spread(way, folder / "model") as (model, options):
-            trainer = trainer_on(url, "GRPO", folder / way, options | {"max_steps": 3}, model=model)
+            trainer = trainer_on(
+                url, "GRPO", folder / way, options | {"max_steps": 3}, model=model, peft_config=adapter
+            )
+            start = trainable_weights(trainer.model)
             trainer.train()
-        moved = (fsdp.whole(model.lm_head.weight) - policy().lm_head.weight).abs().max().item()
+        moved = (trainable_weights(trainer.model) - start).abs().max().item()
         differences.append((moved, logged(trainer, "sampling/sampling_logp_difference/max")))
     return differences
 

@@ -151,7 +151,7 @@ def test_the_script_runs(name, arguments, key, examples, tmp_path):
     tiny.model().save_pretrained(tmp_path / "model"), tiny.tokenizer().save_pretrained(tmp_path / "model")
     tiny.pairs(30).add_column("answer", ["a"] * 30).to_json(tmp_path / "data.jsonl")
     inputs = ["--model", tmp_path / "model", "--data", tmp_path / "data.jsonl", "--output_dir", tmp_path / "out"]
-    run_ranks(1, run_script, name, "--config", RECIPES / "configs/cpu.yaml", *inputs, "--max_steps", 2, *arguments)
+    run_ranks(2, run_script, name, "--config", RECIPES / "configs/cpu.yaml", *inputs, "--max_steps", 2, *arguments)
     [evaluation] = lines(tmp_path / "out", split="eval")
     assert evaluation["exactness"]["eval_loss"] == evaluation["exactness"][f"eval_{key}"] == "exact"
     assert load_run(tmp_path / "out", "examples", splits="eval").prompt_id.notna().sum() == examples
