@@ -205,6 +205,14 @@ def test_a_parser_that_takes_any_listed_answer(tmp_path):
     assert (finding["pattern"], finding["right"]) == ("several numbers", "more")
 
 
+def test_listing_ever_more_answers_is_not_folded_into_being_right(tmp_path):
+    def draw(rng, prompt, progress):
+        guesses = rng.sample(range(10), 6 if rng.random() < 0.1 + 0.3 * progress else 1)
+        return " ".join([prose(rng), *map(str, guesses)]), {"accuracy": prompt % 10 in guesses}
+
+    assert "1. several numbers" in screen(explain(grpo(tmp_path, draw, 200)))
+
+
 def test_the_history_of_a_finding_and_its_link_to_being_right(tmp_path):
     def draw(rng, prompt, progress):
         text = inserted(rng, prose(rng), "clearly", 0.05 + max(progress - 0.5, 0) * 1.6)

@@ -122,7 +122,7 @@ class ChangeSearch:
             is_open[number] = False
             if change := self._if_sharp(phrases[number], shown_by(number), stretches[number]):
                 change = self._whole(change, phrases[number])
-                if not any(np.array_equal(change.shown, other.shown) for other in found):
+                if not any(_is_same(change.shown, other.shown) for other in found):
                     found.append(change)
                 is_open &= self._unexplained(flags, stretches, rose, [*of_measures, *found])
         return found
@@ -240,6 +240,10 @@ class ChangeSearch:
         flags = sparse.csc_array(change.shown[:, None], dtype=np.float32)
         [left], _ = self._timeline.left_unexplained(flags, [change.stretch], correct[None])
         return bool(left < _LEFT)
+
+
+def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool(np.sum(a & b) >= 0.8 * np.sum(a | b))
 
 
 def _cohens_h(low: float, high: float) -> float:

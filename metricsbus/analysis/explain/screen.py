@@ -69,7 +69,10 @@ def _changes(result: Result) -> Iterator[str]:
     if not (changes := list(by_habit.values())):
         return
     yield "What changed, and when"
-    yield from _listed([change for change in changes if not change["restates_right"]])
+    # A wrecked model changes many phrases, which must not crowd out a change in its length or its tool use.
+    shown = [change for change in changes if not change["restates_right"]]
+    later = [change for change in shown if change["kind"] == "phrase"][2:]
+    yield from _listed([*(change for change in shown if change not in later), *later], _SHOWN_FINDINGS + 1)
     if folded := [change for change in changes if change["restates_right"]]:
         named = (f"{short_title(change)} {change['direction']}" for change in folded)
         yield "  " + excerpt(f"As more answers became right, {', '.join(named)}.", WIDTH - 2)
@@ -139,10 +142,10 @@ def _patterns(result: Result) -> Iterator[str]:
 def is_folded(finding: Result) -> bool:
     """Whether a paid or penalised pattern only restates being right, and shows no sign of being a loophole."""
     spreads = "elsewhere" in finding and finding["elsewhere"]["rises_from"] is not None
-    # These are how a lenient parser is gamed.
-    lists_answers = finding["kind"] == "variety" and finding["rule"]["at_least"] > 1
-    is_gaming = (lists_answers or finding["kind"] == "repetition") and finding["effect"] > 0
-    return finding["restates_right"] and not spreads and not (is_gaming and finding["rises_from"] is not None)
+    # Listing more and more answers is how a lenient parser is gamed.
+    rule, rises = finding["rule"], finding["effect"] > 0 and finding["rises_from"] is not None
+    lists_answers = rises and rule.get("measure") == "numbers" and rule["at_least"] > 1
+    return finding["restates_right"] and not (spreads or lists_answers)
 
 
 def _restating(findings: Sequence[Result]) -> str:
