@@ -280,28 +280,28 @@ def _eval_fell(plan, earlier, later):
         holds_up = seen.mean("right", later - 4) > seen.mean("right", earlier + 1, earlier + 5)
         return fmean(falls) > 3 * stdev(falls) / math.sqrt(len(falls)) and holds_up
 
-    plan.config |= {"learning_rate": 4 * plan.task.learning_rate, "lr_scheduler_type": "constant", "beta": 0.0}
+    plan.config |= {"learning_rate": 4 * plan.task.learning_rate, "beta": 0.0}
+    plan.config["lr_scheduler_type"] = "constant_with_warmup"
     return Truth(later, took_hold)
 
 
-def _narrow(plan, answers, first):
-    """From this step on, the training prompts have only a few of the answers, and so teach a shortcut."""
+def _narrow(plan, answer, first):
+    """From this step on, all training prompts have one answer, and so teach a shortcut."""
     task, kept = plan.task, plan.rows[: (first - 1) * plan.prompts]
-    few = task.answers[::2][:answers]
-    plan.rows = kept + task.questions(plan.rng, len(plan.rows) - len(kept), lambda row: row[task.column] in few, kept)
+    plan.rows = kept + task.questions(plan.rng, len(plan.rows) - len(kept), lambda row: row[task.column] == answer, kept)
 
 
 @fault("eval_falling", strong=4, weak=2, steps=30, shape=(4, 4))
 def narrow_training_set(plan, attempts):
-    _narrow(plan, 1, first=1)
+    _narrow(plan, plan.task.answers[0], first=1)
     plan.evaluate(every=30, prompts=96, attempts=attempts)
     return _eval_fell(plan, 0, 30)
 
 
-@fault("eval_falling", strong=4, weak=2, steps=40, shape=(4, 8))
+@fault("eval_falling", strong=4, weak=2, steps=40, shape=(4, 4), warmup_steps=25)
 def training_set_narrows_halfway(plan, attempts):
-    _narrow(plan, 1, first=21)
-    plan.evaluate(every=20, prompts=128, attempts=attempts, at_start=False)
+    _narrow(plan, plan.task.answers[1], first=21)
+    plan.evaluate(every=20, prompts=96, attempts=attempts, at_start=False)
     plan.save(20)
     return _eval_fell(plan, 20, 40)
 

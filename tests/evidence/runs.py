@@ -43,11 +43,26 @@ def make(task, name, seed, folder):
     return run
 
 
+def make_verified(task, name, seed, folder):
+    """As `make`, with up to two more seeds if the run's own numbers show that it is not what it was meant to be."""
+    for tried in (seed, seed + 1000, seed + 2000):
+        run = Path(folder, task.name, f"{name}-{tried}")
+        if not (run / "truth.json").exists():
+            make(task, name, tried, folder)
+        if truth_of(run)["verified"]:
+            break
+    return run
+
+
+def truth_of(run):
+    return json.loads((run / "truth.json").read_text())
+
+
 def judge(run):
     """The truth, the problems that `check` finds, and whether it is right about the cause and about the step."""
     from metricsbus.checks import check
 
-    truth = json.loads((run / "truth.json").read_text())
+    truth = truth_of(run)
     found = [(problem["name"], problem["step"]) for problem in check(run)["problems"]]
     name, step = found[0] if found else (None, None)
     cause = name == truth["problem"]
