@@ -7,33 +7,42 @@ import argparse
 import gc
 import re
 import tempfile
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 
 import tests.conftest  # noqa: F401
 from tests.evidence import runs
+from tests.support import gsm8k
 
 
 def train(folder, seed, pattern):
     import transformers
 
+    from tests.evidence import smollm
     from tests.evidence.tasks import Inventory, Subtraction
 
     transformers.logging.set_verbosity_error()
-    for task in (Subtraction(), Inventory()):
-        for name in filter(pattern.search, runs.names()):
-            if not Path(folder, task.name, f"{name}-{seed}", "truth.json").exists():
-                gc.collect(), gc.freeze()  # every train() collects garbage, which would be most of its time
-                runs.make(task, name, seed, folder)
+    for task, name in product((Subtraction(), Inventory()), runs.names()):
+        if pattern.search(f"{task.name}/{name}"):
+            gc.collect(), gc.freeze()  # every train() collects garbage, which would be most of its time
+            runs.make_verified(task, name, seed, folder)
+    for name in smollm.RUNS if gsm8k.PATH.exists() else ():
+        if pattern.search(f"smollm/{name}") and not Path(folder, f"smollm/{name}-{seed}/truth.json").exists():
+            smollm.make(name, seed, folder)
 
 
 def show(folder, pattern):
+    """Each run that was judged wrongly in any way, and each task's figures."""
     for task in sorted(Path(folder).iterdir()):
         made = sorted(truth.parent for truth in task.glob("*/truth.json"))
-        verdicts = [runs.judge(run) for run in made if pattern.search(run.name)]
-        for verdict in verdicts:
-            if verdict["verified"] and (not verdict["on_time"] or len(verdict["found"]) > 1):
-                truth = f"step {verdict['step']}" if verdict["problem"] else "healthy"
-                print(f"  {task.name}/{verdict['run'].name} ({truth}): found {verdict['found']}", flush=True)
+        verdicts = [runs.judge(run) for run in made if pattern.search(f"{task.name}/{run.name}")]
+        for verdict in filter(itemgetter("verified"), verdicts):
+            name = f"  {task.name}/{verdict['run'].name} (step {verdict['step']})"
+            if not verdict["on_time"] or len(verdict["found"]) > 1:
+                print(f"{name}: check found {verdict['found']}", flush=True)
+            if verdict["unlisted_alerts"] or verdict["alerted_by_step_10"] is False:
+                print(f"{name}: live alerts {verdict['alerts']}, not listed {verdict['unlisted_alerts']}", flush=True)
         print(f"{task.name}: {runs.figures(verdicts)}", flush=True)
 
 
@@ -41,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", type=re.compile, default="", help="a regular expression for the runs' names")
+    parser.add_argument("--only", type=re.compile, default="", help="a regular expression for TASK/RUN")
     parser.add_argument("--no-training", action="store_true", help="judge the runs that are there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

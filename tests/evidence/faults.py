@@ -288,7 +288,8 @@ def _eval_fell(plan, earlier, later):
 def _narrow(plan, answer, first):
     """From this step on, all training prompts have one answer, and so teach a shortcut."""
     task, kept = plan.task, plan.rows[: (first - 1) * plan.prompts]
-    plan.rows = kept + task.questions(plan.rng, len(plan.rows) - len(kept), lambda row: row[task.column] == answer, kept)
+    more = task.questions(plan.rng, len(plan.rows) - len(kept), lambda row: row[task.column] == answer, kept)
+    plan.rows = kept + more
 
 
 @fault("eval_falling", strong=4, weak=2, steps=30, shape=(4, 4))

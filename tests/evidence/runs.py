@@ -1,6 +1,7 @@
 """Makes the runs, each with its truth in `truth.json`, and holds the verdicts of `check` against those."""
 
 import json
+import math
 import os
 import shutil
 import warnings
@@ -8,6 +9,8 @@ from pathlib import Path
 
 #: A problem's step may be this far from the truth.
 TOLERANCE = 3
+#: The problems that have no live alert.
+ONLY_CHECK_FINDS = ("answer_unpaid", "eval_overlap", "ended_early")
 
 
 def names():
@@ -59,15 +62,26 @@ def truth_of(run):
 
 
 def judge(run):
-    """The truth, the problems that `check` finds, and whether it is right about the cause and about the step."""
-    from metricsbus.checks import check
+    """The truth, what `check` and the live alerts found, and in which ways they were right."""
+    from metricsbus.checks import check_run
+    from metricsbus.reader import open_run
 
-    truth = truth_of(run)
-    found = [(problem["name"], problem["step"]) for problem in check(run)["problems"]]
+    truth, record = truth_of(run), open_run(run)
+    problems = check_run(record)["problems"]
+    found = [(problem["name"], problem["step"]) for problem in problems]
     name, step = found[0] if found else (None, None)
     cause = name == truth["problem"]
-    on_time = cause and (name is None or (step is not None and abs(step - truth["step"]) <= TOLERANCE))
-    return truth | {"run": run, "found": found, "cause": cause, "on_time": on_time}
+    on_time = cause and (name is None or abs(step - truth["step"]) <= TOLERANCE)
+
+    alerts = {alert["name"]: alert["step"] for alert in reversed(record.alerts())}
+    listed = {one["name"] for problem in problems for one in (problem, *problem["symptoms"])}
+    listed |= {"reward_collapse"} if "reward_drop" in listed else set()
+    alerted = None
+    if truth["step"] == 1 and truth["problem"] not in ONLY_CHECK_FINDS:
+        due = min((log.entry.step for log in record.logs() if log.entry.step >= 10), default=10)
+        alerted = alerts.get(truth["problem"], math.inf) <= due
+    live = {"alerts": alerts, "unlisted_alerts": sorted(alerts.keys() - listed), "alerted_by_step_10": alerted}
+    return truth | {"run": run, "found": found, "cause": cause, "on_time": on_time} | live
 
 
 def figures(verdicts):
@@ -81,5 +95,9 @@ def figures(verdicts):
         "with_a_second_problem": sum(len(verdict["found"]) > 1 for verdict in sick),
         "healthy": len(sound),
         "false_alarms": sum(not verdict["cause"] for verdict in sound),
+        "healthy_with_a_live_alert": sum(bool(verdict["alerts"]) for verdict in sound),
+        "sick_with_an_alert_that_check_does_not_list": sum(bool(verdict["unlisted_alerts"]) for verdict in sick),
+        "sick_from_the_start": sum(verdict["alerted_by_step_10"] is not None for verdict in sick),
+        "alerted_by_step_10": sum(bool(verdict["alerted_by_step_10"]) for verdict in sick),
         "left_out": len(verdicts) - len(kept),
     }
