@@ -45,6 +45,7 @@ def train(out, resume=None):
     return windows(trainer)[-1]
 
 
+@pytest.mark.trl_latest  # older Trainers cannot resume on several CPU ranks
 def test_values_that_redact_alike_stay_apart_on_all_ranks_and_across_a_resume(tmp_path):
     whole = run_ranks(2, train_with_a_salt_of_its_own, tmp_path)
     resumed = run_ranks(2, train_with_a_salt_of_its_own, tmp_path, str(tmp_path / "checkpoint-3"))
