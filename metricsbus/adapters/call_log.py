@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from metricsbus.common.swapping import Wrapper
+from metricsbus.recording.values import copied
 
 
 class Call(NamedTuple):
@@ -23,8 +24,8 @@ Calls = dict[str, list[Call]]
 class CallLog:
     def __init__(self) -> None:
         self._calls: Calls | None = None
-        #: By the method's name: the place of each of its parameters.
-        self._places: dict[str, dict[str, int]] = {}
+        #: By the method's name: the position of each of its parameters.
+        self._positions: dict[str, dict[str, int]] = {}
 
     def wrappers(self, *names: str) -> dict[str, Wrapper]:
         return {name: partial(self.record, name) for name in names}
@@ -32,10 +33,10 @@ class CallLog:
     @contextmanager
     def calls(self) -> Iterator[Calls]:
         """Those made within the block. Outside one, nothing is kept."""
-        heard: Calls = defaultdict(list)
-        outer, self._calls = self._calls, heard
+        calls: Calls = defaultdict(list)
+        outer, self._calls = self._calls, calls
         try:
-            yield heard
+            yield calls
         finally:
             self._calls = outer
 
@@ -45,10 +46,20 @@ class CallLog:
             self._calls[name].append(Call((*args, *self._in_order(name, method, kwargs)), result))
         return result
 
+    def record_copies(self, name: str, start: int, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The arguments from ``start`` on are kept as they were passed, whatever the method does to them."""
+        if self._calls is None:
+            return method(*args, **kwargs)
+        arguments = [*args, *self._in_order(name, method, kwargs)]
+        arguments[start:] = copied(arguments[start:])
+        result = method(*args, **kwargs)
+        self._calls[name].append(Call(tuple(arguments), result))
+        return result
+
     def _in_order(self, name: str, method: Callable[..., Any], kwargs: dict[str, Any]) -> list[Any]:
         if len(kwargs) < 2:
             return list(kwargs.values())
-        if name not in self._places:
-            self._places[name] = {one: place for place, one in enumerate(inspect.signature(method).parameters)}
-        places = self._places[name]
-        return [kwargs[one] for one in sorted(kwargs, key=lambda one: places.get(one, len(places)))]
+        if name not in self._positions:
+            self._positions[name] = {one: n for n, one in enumerate(inspect.signature(method).parameters)}
+        positions = self._positions[name]
+        return [kwargs[one] for one in sorted(kwargs, key=lambda one: positions.get(one, len(positions)))]

@@ -13,6 +13,7 @@ from metricsbus.adapters.generic import Generic, inputs_of
 from metricsbus.common.swapping import Wrapper
 from metricsbus.observations.online import OnlinePairs
 from metricsbus.observations.tokens import Scored
+from metricsbus.recording.values import copied
 from metricsbus.tensors.layout import SequenceLayout
 
 _SCORE = "_calculate_rewards_from_functions"
@@ -28,9 +29,11 @@ class OnlineDPO(Generic):
         return {"training_step": self._training_step, _SCORE: self._score, **self._call_log.wrappers("_forward")}
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = inputs_of(args, kwargs)
+        prompts = copied(inputs.get("prompt")) if isinstance(inputs, Mapping) else None  # a reward may edit them
         with self._call_log.calls() as calls:
             result = step(*args, **kwargs)
-        self._observe(OnlinePairs, self._pairs, inputs_of(args, kwargs), calls)
+        self._observe(OnlinePairs, self._pairs, prompts, calls)
         return result
 
     def _score(self, score: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +42,7 @@ class OnlineDPO(Generic):
         with self.collector.about(batch and replace(batch, paired=True)):
             return self._call_log.record(_SCORE, score, *args, **kwargs)
 
-    def _pairs(self, inputs: Mapping[str, Any], calls: Calls) -> OnlinePairs:
+    def _pairs(self, prompts: Any, calls: Calls) -> OnlinePairs:
         (arguments, policy), (_, reference) = calls["_forward"]
         # By now the trainer has taken its penalty for a missing end token off these very scores.
         [(_, scores)] = calls[_SCORE]
@@ -57,7 +60,7 @@ class OnlineDPO(Generic):
         tokens = Scored(layout, torch.cat([prompt_ids, ids], 1), after_prompt(mask), after_prompt(policy))
         ends = getattr(self.trainer, "eos_token_ids", None) or [self.tokenizer.eos_token_id]
         return OnlinePairs(
-            prompts=inputs["prompt"],
+            prompts=prompts,
             tokens=replace(tokens, ref_logprobs=after_prompt(reference)),
             logps=(policy * mask).sum(1),
             ref_logps=(reference * mask).sum(1),

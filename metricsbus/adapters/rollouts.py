@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,17 +10,19 @@ from torch import Tensor
 
 from metricsbus.adapters.call_log import Call, CallLog, Calls
 from metricsbus.adapters.generic import Generic, inputs_of
+from metricsbus.common.reward_columns import named_columns, uses_kwargs
 from metricsbus.common.swapping import Wrapper
 from metricsbus.measures.grpo_loss import Objective, Terms, policy_update
 from metricsbus.observations.batch import Batch, count_rows
 from metricsbus.observations.online import HiddenUpdate, PolicyUpdate, Rollouts
 from metricsbus.observations.tokens import Scored
+from metricsbus.recording.values import copied
 from metricsbus.tensors.devices import HostCopy
 from metricsbus.tensors.layout import SequenceLayout
 from metricsbus.text import keys
 
 #: Rides through the trainer's shuffle of a rollout, to say which of its rows each microbatch has.
-_PLACES = "metricsbus_places"
+_INDICES = "metricsbus_indices"
 LOGPROBS = "_get_per_token_logps_and_entropies"
 
 
@@ -34,30 +37,34 @@ class RollingOut(Generic):
         self._call_log = CallLog()
         #: The examples of the rollout that training is using.
         self._in_use: Batch | None = None
-        own: dict[str, Wrapper] = {
+        wrappers: dict[str, Wrapper] = {
             "compute_loss": self._compute_loss,
             "_generate_and_score_completions": self._roll_out,
             "_log_completion_extra": self._log_extra,
+            # A reward function may edit the prompts and completions that it is given.
+            "_calculate_rewards": partial(self._call_log.record_copies, "_calculate_rewards", 1),
         }
-        return own | self._call_log.wrappers("_generate", "_calculate_rewards", LOGPROBS)
+        return wrappers | self._call_log.wrappers("_generate", LOGPROBS)
 
     def _roll_out(self, roll_out: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        has_environments = any(getattr(self.trainer, name, None) for name in ("environment_factories", "environments"))
+        dataset_rows = copied(args[0] if args else kwargs.get("inputs")) if has_environments else None
         with self._call_log.calls() as calls:
             output = roll_out(*args, **kwargs)
         if not self.collector.in_microbatch:  # a callback's own rollout
             return output
-        self._observe(Rollouts, self._rollouts, calls, output)
+        self._observe(Rollouts, self._rollouts, calls, output, dataset_rows)
         self._observe_more(calls, output)
         if Rollouts not in self.failures and not self.collector.evaluating:
             self._in_use = self.collector.batch
-            output[_PLACES] = torch.arange(len(output["advantages"]))
+            output[_INDICES] = torch.arange(len(output["advantages"]))
         return output
 
     def _log_extra(self, log_extra: Callable[..., Any], column: str, values: Any) -> None:
         """What a reward function gives the trainer's table, it gives ours. The values may be an iterator."""
         self._call_log.record("log_extra", log_extra, column, list(values))
 
-    def _rollouts(self, calls: Calls, output: dict[str, Any]) -> Rollouts:
+    def _rollouts(self, calls: Calls, output: dict[str, Any], dataset_rows: Any) -> Rollouts:
         trainer, collector = self.trainer, self.collector
         [(_, generated)] = calls["_generate"]
         [((_, prompts, completions, completion_ids), rewards)] = calls["_calculate_rewards"]
@@ -80,6 +87,7 @@ class RollingOut(Generic):
             prompt_ids=generated[0],
             written=self._written(generated),
             tools=self._tools(),
+            tasks=None if dataset_rows is None else list(map(_task, trainer.environments, dataset_rows)),
             extras=_extras(calls["log_extra"], size),
             rewards=dict(zip(names, rewards.unbind(1), strict=True)),
             weights=weights,
@@ -105,8 +113,8 @@ class RollingOut(Generic):
     def _compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         inputs, collector = inputs_of(args, kwargs), self.collector
         with collector.about(self._examples_in(inputs)):
-            if isinstance(inputs, dict) and _PLACES in inputs:
-                inputs = {name: value for name, value in inputs.items() if name != _PLACES}
+            if isinstance(inputs, dict) and _INDICES in inputs:
+                inputs = {name: value for name, value in inputs.items() if name != _INDICES}
                 args, kwargs = (
                     ((args[0], inputs, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"inputs": inputs})
                 )
@@ -119,10 +127,10 @@ class RollingOut(Generic):
         return result
 
     def _examples_in(self, inputs: Any) -> Batch | None:
-        places, whole = inputs.get(_PLACES) if isinstance(inputs, Mapping) else None, self._in_use
-        if places is None or whole is None or whole.real < whole.size:
+        indices, whole = inputs.get(_INDICES) if isinstance(inputs, Mapping) else None, self._in_use
+        if indices is None or whole is None or whole.real < whole.size:
             return super()._examples_in(inputs)
-        return whole.subset(HostCopy(places).read().tolist())
+        return whole.subset(HostCopy(indices).read().tolist())
 
     def _update(self, inputs: dict[str, Any], passes: list[Call]) -> PolicyUpdate:
         if not passes or passes[0].result[0] is None:
@@ -162,6 +170,19 @@ class RollingOut(Generic):
     def _loss_is_known(self, inputs: dict[str, Any]) -> bool:
         """Whether the terms make up the trainer's loss, however the examples are split."""
         raise NotImplementedError
+
+
+def _task(environment: Any, row: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The dataset's row, if more than its prompt makes the task: it picks an environment, or ``reset`` reads it."""
+    hidden = row.keys() - {"prompt", "image", "images"}
+    names, reads_kwargs = _reset_reads(type(environment))
+    return row if "environment" in hidden or hidden & names or (hidden and reads_kwargs) else None
+
+
+@cache
+def _reset_reads(kind: Any) -> tuple[set[str], bool]:
+    reset = getattr(kind, "reset", None)
+    return set(named_columns(reset)), uses_kwargs(reset)
 
 
 def _extras(calls: list[Call], size: int) -> dict[str, list[Any]]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.analysis.text import excerpt
-from metricsbus.text.content import is_chat, prompt_id
+from metricsbus.text.content import is_chat, prompt_id, task_id
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{16}")
+_TEXT_COLUMNS = {"prompt", "chosen", "messages", "conversations", "text"}
 
 
 def write_list(path: Path, prompt_ids: Iterable[str]) -> int:
@@ -32,9 +33,20 @@ def drop_prompts(dataset: Any, prompts: str | os.PathLike[str] | Iterable[str], 
     listed = _read_list(Path(prompts)) if isinstance(prompts, str | os.PathLike) else _checked(prompts, "prompts")
     # A set's order differs between processes, and would change the fingerprint that `datasets` caches by.
     lookup = dict.fromkeys(sorted(listed))
-    kept = dataset.filter(lambda row: any(one in lookup for one in _ids_of(row)) == invert)
+
+    def filtered(one: Any) -> Any:
+        if hasattr(one, "filter"):
+            return one.filter(lambda row: any(known in lookup for known in _ids_of(row)) == invert)
+        if isinstance(one, Mapping):
+            return {name: filtered(part) for name, part in one.items()}
+        raise TypeError(f"drop_prompts takes a `datasets` dataset, or a dict of them; got {type(one).__name__}.")
+
+    kept = filtered(dataset)
     before, after = _size(dataset), _size(kept)
-    if listed and before and after == (0 if invert else before):
+    if before is None:
+        _check_columns(dataset)
+    elif listed and before and after == (0 if invert else before):
+        _check_columns(dataset)
         warnings.warn(
             f"metricsbus: none of the {len(listed):,} listed prompts is in this dataset. Filter the dataset as the "
             "trainer gets it, after any map that changes its prompts.",
@@ -68,12 +80,12 @@ def _checked(values: Iterable[Any], source: str) -> set[str]:
 
 
 def _ids_of(row: Mapping[str, Any]) -> list[str]:
-    """The ids that a trainer may have given this row. They must agree with those of ``measures/rows.py``."""
-    if not any(name in row for name in ("prompt", "chosen", "messages", "conversations", "text")):
-        raise ValueError(
-            "the dataset needs a 'prompt' column, 'chosen' and 'rejected', 'messages' or 'text'. "
-            f"It has: {', '.join(row)}."
-        )
+    """The ids that a trainer may have given this row. They must agree with those of ``measures/``."""
+    # An environment that reads more than the prompt makes the whole row the task. Such a row may have no prompt.
+    return [task_id(row), *_prompt_ids_of(row)]
+
+
+def _prompt_ids_of(row: Mapping[str, Any]) -> list[str]:
     images = row["images"] if row.get("images") is not None else row.get("image")
     if row.get("prompt") is not None:
         return [prompt_id(row["prompt"], images)]
@@ -95,5 +107,19 @@ def _ids_of(row: Mapping[str, Any]) -> list[str]:
 
 def _size(dataset: Any) -> int | None:
     """The rows of a dataset or of a dict of them; None for a stream."""
-    rows = getattr(dataset, "num_rows", None)
-    return sum(rows.values()) if isinstance(rows, dict) else rows
+    if isinstance(dataset, Mapping):
+        sizes = list(map(_size, dataset.values()))
+        return None if None in sizes else sum(filter(None, sizes))
+    return getattr(dataset, "num_rows", None)
+
+
+def _check_columns(dataset: Any) -> None:
+    """For a stream, or a dataset in which nothing was found."""
+    if isinstance(dataset, Mapping):
+        for part in dataset.values():
+            _check_columns(part)
+    elif dataset.column_names and _TEXT_COLUMNS.isdisjoint(dataset.column_names):
+        raise ValueError(
+            "the dataset needs a 'prompt' column, 'chosen' and 'rejected', 'messages' or 'text'. "
+            f"It has: {', '.join(dataset.column_names)}."
+        )

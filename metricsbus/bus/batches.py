@@ -116,14 +116,14 @@ class Batches:
         # This must match on all ranks, or the gathers deadlock.
         adapter.may_stay_local = session.check.has_passed and not (is_checked or session.settings.audit)
         collector.step = self._trainer.state.global_step + (not phase.evaluating)
-        collector.heard, collector.losses, collector.in_microbatch = [] if is_checked else None, [], True
+        collector.observed, collector.losses, collector.in_microbatch = [] if is_checked else None, [], True
         weight = 1 if batch is None else batch.real
         try:
             with self._values.microbatch(phase.tally, weight) as stock, collector.clock.span(MICROBATCH):
                 result = step(*args, **kwargs)
                 collector.observe_fallbacks()
         finally:
-            observations, collector.heard = collector.heard, None
+            observations, collector.observed = collector.observed, None
             adapter.may_stay_local = collector.in_microbatch = False
         loss = result[0] if phase.evaluating and isinstance(result, tuple | list) else result
         if isinstance(loss, Tensor):

@@ -19,6 +19,7 @@ from metricsbus.bus.settings import Settings
 from metricsbus.bus.snapshot import Snapshot
 from metricsbus.recording import samples
 from metricsbus.recording.render import Renderer
+from metricsbus.recording.rows import Finished
 from metricsbus.recording.statistics import Table
 from metricsbus.store.record import Resume
 
@@ -37,8 +38,8 @@ class Checkpointing:
         self._check, self._monitor, self._renderer = check, monitor, renderer
         #: The start of the running optimizer step. None between steps.
         self._step_start: Snapshot | None = None
-        #: That step's finished rows. They reach the store at its end, and so after any checkpoint within it.
-        self._step_rows: list[Any] = []
+        #: That step's finished rows. They are kept at its end, and so after any checkpoint within it.
+        self._step_rows: list[Finished] = []
         #: The loader's position at the end of the last step. The Trainer fetches before a step begins.
         self._position = 0
 
@@ -50,16 +51,16 @@ class Checkpointing:
         if self._step_start is None:
             self._step_start = Snapshot.of(phase, replace(totals, position=self._position))
 
-    def add_rows(self, finished: Sequence[Any]) -> None:
-        """Training's rows, for the store."""
+    def add_rows(self, phase: Phase, finished: Sequence[Finished]) -> None:
+        """Training's rows, for the store and the table."""
         if self._step_start is None:
-            self._examples.add(finished, "train", None)
+            phase.collector.samples.add(self._examples.add(finished, "train", None))
         else:
             self._step_rows += finished
 
-    def end_step(self, totals: Totals) -> None:
+    def end_step(self, phase: Phase, totals: Totals) -> None:
         rows, self._step_rows, self._step_start, self._position = self._step_rows, [], None, totals.position
-        self.add_rows(rows)
+        self.add_rows(phase, rows)
 
     def before_training_log(self) -> None:
         """Training that stops in mid-step logs that step's first microbatches. A resume must drop that log."""
@@ -70,7 +71,7 @@ class Checkpointing:
         """It involves no other rank. ``is_writer`` is the Trainer's ``should_save``."""
         setup, record = phase.collector.setup, self._attempts.record
         if self._step_start is None:
-            self.add_rows(phase.collector.rows.end_call(step, rollout_goes_on=True))
+            self.add_rows(phase, phase.collector.rows.end_call(step, rollout_goes_on=True))
         snapshot = self._step_start or Snapshot.of(phase, replace(totals, position=self._position))
         self._examples.checkpoint(step, snapshot.unused)
 
@@ -88,7 +89,8 @@ class Checkpointing:
         rows = []
         if self._attempts.current is not None:  # with save_on_each_node, processes that have no record save too
             phase.collect_rows(self._renderer)
-            rows = samples.final(snapshot.rows(self.is_mid_step), setup.max_samples, spare=True)
+            rows = samples.final([*snapshot.phase.rows, *snapshot.phase.unsent_rows], setup.max_samples, spare=True)
+            rows = self._examples.with_ids(rows, self._attempts.current)
         ancestry, alerts = snapshot.before_log or (self._ancestry(), self._monitor.alerts)
         saved = checkpoint.Saved(
             time=time.time(),

@@ -78,7 +78,7 @@ class Phase:
     def collect_rows(self, renderer: Renderer) -> None:
         """Move the collector's candidates for the table to ``unsent_rows``."""
         collector = self.collector
-        rows = renderer.redacted(collector.rows.end_window(collector.step).rows())
+        rows = renderer.redacted(collector.samples.end_window())
         if self.unsent_rows:
             rows = samples.final([*self.unsent_rows, *rows], collector.setup.max_samples, spare=True)
         self.unsent_rows = rows

@@ -34,6 +34,7 @@ from metricsbus.recording import samples
 from metricsbus.recording.clock import Clock
 from metricsbus.recording.exchange import Parcel, Ranks
 from metricsbus.recording.render import Renderer
+from metricsbus.recording.rows import Finished
 from metricsbus.recording.statistics import Table
 
 
@@ -109,7 +110,7 @@ class Session:
             ending.callback(self.facts.end_training)
             ending.callback(self.outputs.close)
             ending.callback(self._store_the_rest)
-            ending.callback(lambda: self._checkpointing.end_step(self.totals))
+            ending.callback(lambda: self._checkpointing.end_step(self._phases[0], self.totals))
             try:
                 yield
             except BaseException as error:
@@ -133,7 +134,7 @@ class Session:
         if checkpoint_folder:
             totals, resume = self._checkpointing.restore(Path(checkpoint_folder), self.trainer.state, self._phases[0])
             self.totals = totals.resumed(resume.step, self._group_size())
-        self._checkpointing.end_step(self.totals)
+        self._checkpointing.end_step(self._phases[0], self.totals)
         self.setup.group_offset = self.totals.group_offset
         self.attempts.begin_training(resume)
         self._begin_facts()
@@ -145,13 +146,15 @@ class Session:
 
     def end_step(self) -> None:
         self.attempts.check_ranks()
-        self._checkpointing.end_step(self.totals)
+        self._checkpointing.end_step(self._phases[0], self.totals)
 
-    def store_rows(self, finished: Sequence[Any]) -> None:
-        if self.phase.evaluating:
-            self.examples.add(finished, self.phase.split, self.phase.evaluation)
+    def store_rows(self, finished: Sequence[Finished], phase: Phase | None = None) -> None:
+        """They go to the store, and with their ids there to the candidates for the table."""
+        phase = phase or self.phase
+        if phase.evaluating:
+            phase.collector.samples.add(self.examples.add(finished, phase.split, phase.evaluation))
         else:
-            self._checkpointing.add_rows(finished)
+            self._checkpointing.add_rows(phase, finished)
 
     def save(self, all_ranks_are_here: bool) -> Path:
         """Gives the checkpoint's folder."""
@@ -258,6 +261,7 @@ class Session:
         assert self._call is not None
         (adapter, values, _), rank = self._call, self.setup.ranks.index
         self.attempts.check_ranks()
+        self.store_rows(phase.collector.rows.end_call(phase.collector.step, rollout_goes_on=True), phase)
         notes["attempt"] = self.attempts.unconfirmed()
         tables = [phase.take_local(), values.take(phase.tally)]
         notes["report"] = self.check.report(
@@ -288,7 +292,7 @@ class Session:
         finishing.add_time(values.logs, timings, self.setup.diagnostics)
         if tokens is not None and self.check.counts_tokens() and (tokens or NEW_TOKENS in phase.table.reductions):
             values.logs.put("num_tokens", float(tokens), tokens)
-        rows = samples.final(phase.rows, self.settings.max_samples)
+        rows = self.examples.with_ids(samples.final(phase.rows, self.settings.max_samples), self.attempts.current)
         table = self.check.trusted(phase.table)
         alerts = self._monitor.check(self.trainer, values, table, rows, weights=change, trainer_log=trainer_log)
         if (weights := self.setup.reward_weights) is not None and self.attempts.current is not None:

@@ -10,8 +10,7 @@ from typing import Any
 from metricsbus.bus.checkpoint import Totals
 from metricsbus.bus.phase import Phase
 from metricsbus.bus.trainer_values import Tally
-from metricsbus.observations.batch import RANK_BIT
-from metricsbus.recording.samples import Row
+from metricsbus.recording.rows import Rows
 from metricsbus.recording.statistics import Table
 from metricsbus.recording.window import Window
 
@@ -28,7 +27,7 @@ class Snapshot:
     tally: Tally
     restored: Table
     #: The completions that were still waiting for the loss.
-    unused: Any
+    unused: Rows | None
     #: The record's ancestry and the alerts. They are kept only if the unfinished step is logged, which changes them.
     before_log: tuple[Any, Any] | None = None
 
@@ -41,8 +40,3 @@ class Snapshot:
     def unmerged(self, nan_is_none: bool, audit: bool) -> Table:
         """This rank's values that the others have not seen. It reads from the device."""
         return Table.merge_alike([self.window.table(), self.tally.table(nan_is_none, audit), self.restored])[0]
-
-    def rows(self, is_mid_step: bool) -> list[Row]:
-        """The candidates for the next table that this rank knows of."""
-        rows = [*self.phase.rows, *self.phase.unsent_rows]
-        return [row for row in rows if row.id % 2**RANK_BIT < self.totals.position] if is_mid_step else rows

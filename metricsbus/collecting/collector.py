@@ -9,18 +9,21 @@ import torch
 
 from metricsbus.collecting.fallbacks import Fallbacks
 from metricsbus.common.notices import Notices
-from metricsbus.measures import rows as table
 from metricsbus.measures.declared import DIAGNOSTICS, measure
+from metricsbus.measures.rollout_rows import GROUP, draws_by_prompt
+from metricsbus.measures.rows import rows_of
 from metricsbus.measures.work import LOSS, TOKEN_LOSS
 from metricsbus.observations.base import Observation
 from metricsbus.observations.batch import RANK_BIT, Batch
 from metricsbus.observations.correct import Correct, CorrectError, cannot_judge
 from metricsbus.observations.online import Completions, GroupRewards, HiddenUpdate, PolicyUpdate, QueuedRollouts
-from metricsbus.recording.cells import Listed, dataset_column
+from metricsbus.recording.cells import Column, Listed, dataset_column
 from metricsbus.recording.clock import Clock
 from metricsbus.recording.exchange import Ranks
+from metricsbus.recording.host_tokens import HostTokens
 from metricsbus.recording.open_rows import OpenRows
-from metricsbus.recording.rows import Rows
+from metricsbus.recording.rows import DATASET, DATASET_ROW, DRAW, REWARD_INPUT, STORED, ColumnKey, Rows
+from metricsbus.recording.sample_buffer import SampleBuffer
 from metricsbus.recording.window import Stat, Window
 from metricsbus.text.labels import Labeler
 
@@ -71,14 +74,15 @@ class Collector:
     def __init__(self, setup: Setup, evaluating: bool = False, clock: Clock | None = None) -> None:
         self.setup, self.evaluating, self.clock = setup, evaluating, clock or Clock(None)
         self.window = self._new_window()
-        self.rows = OpenRows(setup.max_samples, "tokens" in setup.diagnostics, setup.stores)
+        #: The rows that may still get columns, and the finished ones that the next table is chosen from.
+        self.rows, self.samples = OpenRows(), SampleBuffer(setup.max_samples, "tokens" in setup.diagnostics)
         #: The examples that the trainer is working on, and the step that they belong to.
         self.batch: Batch | None = None
         self.step = 0
         #: False between the trainer's microbatches, where a callback may run the trainer's methods for itself.
         self.in_microbatch = False
         #: While this is a list, each observation is added to it, for the self-check.
-        self.heard: list[Observation] | None = None
+        self.observed: list[Observation] | None = None
         #: In an evaluation: the parts of the running microbatch's loss.
         self.losses: list[Stat] = []
         self.wants_rows = bool(setup.max_samples or setup.stores)
@@ -133,24 +137,19 @@ class Collector:
         seen = self._with_examples(seen)
         # All of it is worked out before any of it is kept, so that an error leaves nothing half done.
         stats = list(measure(seen, self.setup.diagnostics, self.evaluating))
-        rows = table.rows(seen) if self.wants_rows else None
+        rows = self._rows_of(seen) if self.wants_rows else None
         for stat in stats:
             if stat.name not in self.window.user_keys:
                 self.window.add(stat)
         if self.evaluating:
             self.losses += [stat for stat in stats if stat.name in (LOSS, TOKEN_LOSS)]
-        if self.heard is not None:
-            self.heard.append(seen)
+        if self.observed is not None:
+            self.observed.append(seen)
         if rows is not None:
-            if self.evaluating and isinstance(seen, Completions):
-                rows.draws = table.draws_by_prompt(seen)
-            if self.setup.group_offset and not self.evaluating and "group" in rows.built_in:
-                groups = rows.built_in["group"]
-                rows.built_in["group"] = Listed([groups[n] + self.setup.group_offset for n in range(rows.real)])
             self.add_rows(rows, seen.examples)
         elif self.wants_rows and isinstance(seen, PolicyUpdate | HiddenUpdate):
-            tokens = table.on_host(seen.tokens, kl=seen.kl) if isinstance(seen, PolicyUpdate) else None
-            self.rows.use(seen.examples.ids, tokens, self.step)
+            tokens = HostTokens.of(seen.tokens, seen.kl) if isinstance(seen, PolicyUpdate) else None
+            self.rows.add_loss(seen.examples.ids, tokens)
 
     def observe_fallbacks(self) -> None:
         """Call this at the end of a microbatch, before its rows are finished."""
@@ -161,18 +160,30 @@ class Collector:
     def add_rows(self, rows: Rows, batch: Batch) -> None:
         if not batch.real:
             return
-        setup, from_a_dataset = self.setup, not batch.columns.is_empty()
-        for name in setup.columns if from_a_dataset else ():
+        setup, added = self.setup, dict[ColumnKey, Column]()
+        for name in () if batch.columns.is_empty() else setup.columns:
             if setup.has_column(batch, name) and (column := dataset_column(batch, name)) is not None:
-                rows.dataset[name] = column
-        for name in setup.reward_columns if setup.stores and rows.built_in else ():
+                added[DATASET, name] = column
+        for name in setup.reward_columns if setup.stores and rows.has_built_in() else ():
             if (column := dataset_column(batch, name, as_given=True)) is not None:
-                rows.reward_inputs[name] = column
+                added[REWARD_INPUT, name] = column
         if setup.stores and (indices := batch.columns.indices) is not None:
-            rows.stored["dataset_row"] = Listed([indices[row] for row in batch.rows])
+            added[DATASET_ROW] = Listed([indices[row] for row in batch.rows])
         if setup.stores and setup.slice_by is not None and batch.columns.has(setup.slice_by):
-            rows.stored["slice"] = Listed(batch.labels(setup.slice_by, setup.label))
-        self.rows.add(rows, self.step)
+            added[STORED, "slice"] = Listed(batch.labels(setup.slice_by, setup.label))
+        self.rows.add(rows.with_columns(added), self.step)
+        if not setup.stores:  # a loop that tracks no loader ends no microbatch, and its rows must not pile up
+            self.samples.add(self.rows.take_finished())
+
+    def _rows_of(self, seen: Observation) -> Rows | None:
+        if (rows := rows_of(seen)) is None:
+            return None
+        if self.evaluating and isinstance(seen, Completions) and seen.prompt_ids is not None:
+            return rows.with_columns({DRAW: draws_by_prompt(seen.prompt_ids)})
+        if self.setup.group_offset and not self.evaluating and GROUP in rows.columns:
+            groups = rows.columns[GROUP].take(range(len(rows.ids)))
+            return rows.with_columns({GROUP: Listed([group + self.setup.group_offset for group in groups])})
+        return rows
 
     def _with_examples(self, seen: Observation) -> Observation:
         batch = seen.batch or (self.unbatched if isinstance(seen, QueuedRollouts) else self.examples)(len(seen))

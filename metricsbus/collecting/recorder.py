@@ -131,7 +131,8 @@ class Recorder:
             return Logs()
         collector = self._collectors[-1]
         collector.observe_fallbacks()
-        setup, rows = collector.setup, self._renderer.redacted(collector.rows.end_window(0).rows())
+        collector.samples.add(collector.rows.end_call(0, rollout_goes_on=True))
+        setup, rows = collector.setup, self._renderer.redacted(collector.samples.end_window())
         parcels = exchange(Parcel([collector.end_window().table()], rows), setup.ranks, setup.max_samples)
         logs = finish(Table.merge(parcel.tables[0] for parcel in parcels), setup.diagnostics, setup.notices)
         kept = final([row for parcel in parcels for row in parcel.rows], setup.max_samples)
@@ -143,13 +144,13 @@ class Recorder:
         setup = collector.setup
         follower = Follower(loader, setup.ranks, setup.notices, pad_token_id, wanted=[setup.slice_by or ""])
         # A pass into an empty window numbers its rows from 0, and so draws the same ones as the last such pass.
-        follower.position = self._position if collector.rows.has_candidates() else 0
+        follower.position = self._position if collector.rows or collector.samples else 0
         with made_current(self, self._collectors), collector.about(None):
             for data, collector.batch in follower():
                 self._position = follower.position
                 yield data
                 collector.observe_fallbacks()
-                collector.rows.end_microbatch(0)
+                collector.samples.add(collector.rows.end_microbatch(0))
 
     def _record(
         self,

@@ -36,6 +36,15 @@ def named_columns(function: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name not in _TRAINER_ARGUMENTS)
 
 
+def uses_kwargs(function: Any) -> bool:
+    """Whether it does anything with its ``**kwargs``, and so may read columns that it does not name."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or (kwargs := inspect.getargs(code).varkw) is None:
+        return False
+    loads = [one for block in _blocks(code, kwargs) for one in block if one.opname.startswith(_VARIABLE_LOADS)]
+    return any(load.argval == kwargs for load in loads)
+
+
 def _names(function: Any, args: tuple[Any, ...], keywords: Mapping[str, Any], outer: tuple[int, ...]) -> Iterator[str]:
     """``args`` and ``keywords`` are bound already. ``outer`` has the ids of the callables that led here."""
     if id(function) in outer or len(outer) > _MAX_WRAPPERS or not callable(function) or isinstance(function, type):

@@ -1,317 +1,244 @@
-"""The table rows of an observation. Cells are worked out only when they are read, which may be on another thread."""
+"""The rows of an observation. Cells are worked out only when they are read, which may be on another thread."""
 
 import math
-import zlib
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
 import torch
 
+from metricsbus.measures import rollout_rows
+from metricsbus.measures.originals import Originals, original, prompt_ids
 from metricsbus.observations.base import Observation
-from metricsbus.observations.batch import Batch
-from metricsbus.observations.offline import HiddenSupervised, Pairs, RatedPairs, Sequences, Supervised, Unpaired
-from metricsbus.observations.online import (
-    Completions,
-    GroupRewards,
-    OnlinePairs,
-    QueuedRollouts,
-    ReferenceGap,
-    Rollouts,
+from metricsbus.observations.offline import (
+    HiddenSupervised,
+    Pairs,
+    RatedPairs,
+    Sequences,
+    Supervised,
+    Unpaired,
+    UnscoredPairs,
 )
-from metricsbus.observations.tokens import Scored
-from metricsbus.recording.cells import Column, Computed, HostTokens, Listed, Numbers, Tokens, dataset_column
-from metricsbus.recording.rows import Rows, Use, first_use_mean
+from metricsbus.observations.online import OnlinePairs
+from metricsbus.recording.cells import Column, Computed, Indices, Listed, Numbers, Tokens
+from metricsbus.recording.host_tokens import HostTokens, Span, token_means
+from metricsbus.recording.rows import BUILT_IN, HIGH, KL, LOW, PROMPT_ID, SCORES, STORED, ColumnKey, Rows
 from metricsbus.tensors.layout import SequenceLayout
-from metricsbus.text.content import conversation_counts, is_chat, prompt_id, with_images
+from metricsbus.text.content import is_chat, prompt_id, with_images
 
-Cell = Callable[[int], Any]
-
-
-def on_host(tokens: Scored, **more: torch.Tensor | None) -> HostTokens:
-    logprobs = tokens.logprobs if tokens.logprobs.numel() else None
-    scores = {"logprob": logprobs, "entropy": tokens.entropy, "reference": tokens.ref_logprobs}
-    return HostTokens(tokens.layout, tokens.ids, tokens.mask, **scores, **more)
+_NO_IDS = np.zeros(0, dtype=np.int64)
 
 
 @singledispatch
-def rows(seen: Observation) -> Rows | None:
+def rows_of(seen: Observation) -> Rows | None:
     return None
 
 
-def _original(batch: Batch, *names: str) -> Cell:
-    """The dataset's own value in the first of these columns that has one. It reads better than decoded tokens."""
-    one_each = isinstance(batch.rows, range) or batch.layout is None
-    columns = [column for name in names if one_each and (column := dataset_column(batch, name)) is not None]
-    return lambda place: next((value for column in columns if (value := column[place]) is not None), None)
+rows_of.register(rollout_rows.completions)
+rows_of.register(rollout_rows.rewards)
+rows_of.register(rollout_rows.rollouts)
+rows_of.register(rollout_rows.reference_gap)
+rows_of.register(rollout_rows.queued)
 
 
 class _Texts:
-    """The text cells of fixed sequences. A sequence that the trainer may have cut is checked against its original."""
+    """The text of fixed sequences. A row has a prompt, and a sequence for each of its ``sides``."""
 
-    def __init__(self, seen: Sequences, prompt: Cell, whole: Cell = lambda place: None) -> None:
-        self._whole = whole
-        self.tokens = None if seen.tokens is None else on_host(seen.tokens)
+    def __init__(
+        self, seen: Sequences, prompt: Originals, sides: Mapping[str, Originals], whole: Originals | None = None
+    ) -> None:
+        """``whole`` is the text that a sequence was made from, if it has no parts."""
+        self._prompt, self._sides, self._whole = prompt, sides, whole
+        self._images, self._max_length = original(seen.examples, "images", "image"), seen.max_length
+        self._size, self.tokens = len(seen), None if seen.tokens is None else HostTokens.of(seen.tokens)
         #: Each sequence's log-ratio, where the reference's log-probs were worked out beforehand, as sums.
         self._logratios = None
         lacks_reference = seen.tokens is not None and seen.tokens.ref_logprobs is None
         if isinstance(seen, Pairs | Unpaired) and lacks_reference and seen.ref_logps is not None:
             self._logratios = Numbers(seen.logps - seen.ref_logps)
-        self._max_length, self._prompt, self._images = (
-            seen.max_length,
-            prompt,
-            _original(seen.examples, "images", "image"),
-        )
 
-    def prompt(self, place: int) -> Any:
-        original = self._prompt(place)
-        shown = with_images(original, self._images(place))
+    def rows(self, seen: Sequences, numbers: Mapping[str, Column], rank: Column | None) -> Rows:
+        columns: dict[ColumnKey, Column] = {(BUILT_IN, "prompt"): Computed(self._prompt_cells)}
+        for number, name in enumerate(self._sides):
+            columns[BUILT_IN, name] = Computed(partial(self._side_cells, name, number * self._size))
+            if self.tokens is not None and self.tokens.has("logprob"):
+                columns[SCORES, name] = Computed(partial(self._scores, number * self._size))
+        columns |= {(BUILT_IN, name): column for name, column in numbers.items()}
+        columns[PROMPT_ID] = Computed(self.prompt_ids)
+        if rank is not None:
+            columns[HIGH] = columns[LOW] = rank
         if self.tokens is None:
-            return shown
-        return self._part(self.tokens.uncounted_ids(place), place, place, original)._replace(original=shown)
+            return Rows(seen.examples.ids[: seen.examples.real], columns)
+        columns |= {(STORED, "entropy"): Computed(self._entropies), KL: Computed(self._mean_logratios)}
+        return Rows(seen.examples.ids[: seen.examples.real], columns, tokens=(self.tokens,))
 
-    def completion(self, original: Cell, first: int = 0) -> Computed:
-        def cell(place: int) -> Any:
-            given, sequence = original(place), first + place
-            if self.tokens is None:
-                return given
-            ids = self.tokens.counted("ids", sequence)
-            assert ids is not None
-            return self._part(ids, place, sequence, given)
+    def prompt_ids(self, indices: Indices) -> list[str | None]:
+        found = prompt_ids(self._prompt(indices), self._images(indices))
+        if self.tokens is None or None not in found:
+            return found
+        ids = self.tokens.read("ids", "uncounted", indices)
+        return [known or prompt_id(tokens.tolist()) for known, tokens in zip(found, ids, strict=True)]
 
-        return Computed(cell)
+    def _prompt_cells(self, indices: Indices) -> list[Any]:
+        prompts = self._prompt(indices)
+        pictured = zip(prompts, self._images(indices), strict=True)
+        shown = [prompt if images is None else with_images(prompt, images) for prompt, images in pictured]
+        after: Sequence[Any] = [()] * len(indices)
+        if str in map(type, prompts):
+            sides = zip(*[side(indices) for side in self._sides.values()], strict=True)
+            after = [[text for text in texts if type(text) is str] for texts in sides]
+        ids, sequences, sources = self._parts("uncounted", indices, 0, prompts)
+        parts = zip(ids, shown, sequences, sources, after, strict=True)
+        return [self._cell(Tokens(part, text, None, whole, cut, "", more)) for part, text, whole, cut, more in parts]
 
-    def prompt_id(self, place: int) -> str | None:
-        if (prompt := self._prompt(place)) is not None:
-            return prompt_id(prompt, self._images(place))
-        return None if self.tokens is None else prompt_id(self.tokens.uncounted_ids(place).tolist())
+    def _side_cells(self, name: str, first: int, indices: Indices) -> list[Any]:
+        texts, before = self._sides[name](indices), [""] * len(indices)
+        if str in map(type, texts):
+            before = [prompt if type(prompt) is str else "" for prompt in self._prompt(indices)]
+        ids, sequences, sources = self._parts("counted", indices, first, texts)
+        parts = zip(ids, texts, sequences, sources, before, strict=True)
+        return [self._cell(Tokens(part, text, None, whole, cut, start)) for part, text, whole, cut, start in parts]
 
-    def stored(self, *firsts: int) -> dict[str, Column]:
-        """``firsts`` say where each of a row's sequences is."""
-        columns: dict[str, Column] = {"prompt_id": Computed(self.prompt_id)}
-        if (tokens := self.tokens) is not None:
-            columns["entropy"] = Computed(lambda place: tokens.mean("entropy", *(first + place for first in firsts)))
-            columns["kl"] = Computed(lambda place: self._mean_logratio([first + place for first in firsts]))
-        return columns
+    def _cell(self, cell: Tokens) -> Tokens | None:
+        return None if self.tokens is None and cell.original is None else cell
 
-    def _mean_logratio(self, sequences: list[int]) -> float | None:
+    def _parts(self, span: Span, indices: Indices, first: int, texts: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+        """For each cell: its ids, those of its sequence and, if the trainer may have cut that, its sources."""
+        if self.tokens is None:
+            return [_NO_IDS] * len(indices), [None] * len(indices), [None] * len(indices)
+        sequences, lengths = [first + index for index in indices], self.tokens.lengths("all").tolist()
+        limit, sources = self._max_length or max(lengths), list[Any]([None] * len(indices))
+        for n, index in enumerate(indices):
+            if lengths[first + index] >= limit:
+                sources[n] = [*self._prompt([index]), texts[n], *(self._whole([index]) if self._whole else ())]
+        return self.tokens.read("ids", span, sequences), self.tokens.read("ids", "all", sequences), sources
+
+    def _scores(self, first: int, indices: Indices) -> list[Any]:
+        assert self.tokens is not None
+        return self.tokens.scores([first + index for index in indices])
+
+    def _entropies(self, indices: Indices) -> list[float | None]:
+        assert self.tokens is not None
+        return self._row_means(self.tokens.sums("entropy"), indices)
+
+    def _mean_logratios(self, indices: Indices) -> list[float | None]:
         assert self.tokens is not None
         if self._logratios is not None:
-            count = sum(len(self.tokens.all_ids(n)) - len(self.tokens.uncounted_ids(n)) for n in sequences)
-            return sum(self._logratios[n] for n in sequences) / count if count else None
-        policy, reference = (self.tokens.mean(name, *sequences) for name in ("logprob", "reference"))
-        return None if policy is None or reference is None else policy - reference
+            return self._row_means(np.array(self._logratios.take(range(self._size * len(self._sides)))), indices)
+        policy, reference = self.tokens.sums("logprob"), self.tokens.sums("reference")
+        with np.errstate(invalid="ignore"):
+            return self._row_means(None if policy is None or reference is None else policy - reference, indices)
 
-    def _part(self, ids: np.ndarray, place: int, sequence: int, original: Any) -> Tokens:
+    def _row_means(self, sums: np.ndarray | None, indices: Indices) -> list[float | None]:
+        """Over the counted tokens of all of a row's sides."""
         assert self.tokens is not None
-        all_ids = self.tokens.all_ids(sequence)
-        if len(all_ids) < (self._max_length or self.tokens.longest):
-            return Tokens(ids, original=original, within=(all_ids, None))
-        sources = [self._prompt(place), original, self._whole(place)]
-        return Tokens(ids, original=original, uncut=(all_ids, original), within=(all_ids, sources))
+        counts = self.tokens.lengths("counted").reshape(-1, self._size).sum(0)
+        with np.errstate(invalid="ignore"):
+            return token_means(None if sums is None else sums.reshape(-1, self._size).sum(0), counts, indices)
+
+
+@rows_of.register
+def _pairs(seen: Pairs | UnscoredPairs) -> Rows:
+    batch, size, sides = seen.examples, len(seen), ("chosen", "rejected")
+    if isinstance(seen, OnlinePairs):
+        # What the policy wrote is shown, even if the dataset has a `chosen` and a `rejected` of its own.
+        texts = _Texts(seen, Listed(seen.prompts).take, dict.fromkeys(sides, original(batch)))
+    else:
+        texts = _Texts(seen, original(batch, "prompt"), {side: original(batch, side) for side in sides})
+    numbers: dict[str, Column] = {}
+    if isinstance(seen, Pairs):
+        numbers = {f"{side}_reward": Numbers(values) for side, values in zip(sides, seen.rewards, strict=True)}
+        numbers["margin"] = Numbers(seen.margins)
+    for name, values in (("length", seen.lengths), ("score", seen.scores if isinstance(seen, OnlinePairs) else None)):
+        if values is not None:
+            halves = zip(sides, values.chunk(2), strict=True)
+            numbers |= {f"{side}_{name}": Numbers(half, nan_is_missing=True) for side, half in halves}
+    made = texts.rows(seen, numbers, numbers.get("margin"))
+    if texts.tokens is not None:
+        truncated = Computed(partial(_truncated, texts.tokens, seen.max_length or math.inf))
+        same = Computed(partial(_same_tokens, texts.tokens, size))
+        made = made.with_columns({(STORED, "truncated"): truncated, (STORED, "same_tokens"): same})
+    return made._replace(generated=frozenset(sides)) if isinstance(seen, OnlinePairs) else made
+
+
+def _truncated(tokens: HostTokens, max_length: float, indices: Indices) -> list[bool]:
+    """Whether either side is as long as the trainer allows."""
+    return (tokens.lengths("all").reshape(2, -1).max(0) >= max_length).take(indices).tolist()
+
+
+def _same_tokens(tokens: HostTokens, size: int, indices: Indices) -> list[bool]:
+    chosen, rejected = (tokens.read("ids", "counted", [first + index for index in indices]) for first in (0, size))
+    return [a.shape == b.shape and bool((a == b).all()) for a, b in zip(chosen, rejected, strict=True)]
+
+
+@rows_of.register
+def _supervised(seen: Supervised | HiddenSupervised) -> Rows:
+    batch, end = seen.examples, seen.end_token
+    messages, text = original(batch, "messages"), original(batch, "text")
+
+    def part(given: Originals, turns: slice, indices: Indices) -> list[Any]:
+        pairs = zip(given(indices), messages(indices), strict=True)
+        return [value or (chat[turns] if is_chat(chat) else None) or None for value, chat in pairs]
+
+    prompt = partial(part, original(batch, "prompt"), slice(-1))
+    texts = _Texts(seen, prompt, {"completion": partial(part, original(batch, "completion"), slice(-1, None))}, text)
+    images = original(batch, "images", "image")
+
+    def identities(indices: Indices) -> list[str | None]:
+        """A text without a prompt stands for its own."""
+        found = prompt_ids(prompt(indices), images(indices))
+        if None not in found:
+            return found
+        assert texts.tokens is not None
+        parts = zip(found, text(indices), texts.tokens.read("ids", "all", indices), strict=True)
+        return [known or prompt_id(_without(end, whole) or ids.tolist()) for known, whole, ids in parts]
+
+    assert seen.lengths is not None
+    numbers: dict[str, Column] = {"length": Numbers(seen.lengths)}
+    rank = None
+    if isinstance(seen, Supervised):
+        losses = seen.tokens.layout.sum(seen.losses, seen.tokens.mask) / seen.lengths
+        numbers, rank = {"loss": Numbers(losses), **numbers}, Numbers(-losses)
+    return texts.rows(seen, numbers, rank).with_columns({PROMPT_ID: Computed(identities)})
+
+
+@rows_of.register
+def _unpaired(seen: Unpaired) -> Rows:
+    texts = _Texts(seen, original(seen.examples, "prompt"), {"completion": original(seen.examples, "completion")})
+    assert seen.lengths is not None
+    numbers = {"label": Numbers(seen.desirable), "reward": Numbers(seen.rewards), "length": Numbers(seen.lengths)}
+    return texts.rows(seen, numbers, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)))
+
+
+@rows_of.register
+def _rated(seen: RatedPairs) -> Rows:
+    batch, end, size, margins = seen.examples, seen.end_token, len(seen), Numbers(seen.margins)
+    tokens = HostTokens(SequenceLayout(seen.attended != 0, len(seen.ids)), seen.ids, None)
+    prompt, chosen, rejected = (original(batch, name) for name in ("prompt", "chosen", "rejected"))
+
+    def side(texts: Originals, first: int, indices: Indices) -> list[Tokens]:
+        return list(map(Tokens, tokens.read("ids", "all", [first + index for index in indices]), texts(indices)))
+
+    def identity(given: Any, first: Tokens, second: Any) -> str:
+        """A pair without a prompt stands for its own."""
+        if given is not None:
+            return prompt_id(given)
+        start = first.ids.tolist() if first.original is None else _without(end, first.original)
+        return prompt_id([start, _without(end, second)])
+
+    shown: dict[str, Column] = {
+        "prompt": Computed(lambda indices: [text or "" for text in prompt(indices)]),
+        "chosen": Computed(partial(side, chosen, 0)),
+        "rejected": Computed(partial(side, rejected, size)),
+        "chosen_reward": Numbers(seen.scores[:size]),
+        "rejected_reward": Numbers(seen.scores[size:]),
+        "margin": margins,
+    }
+    ids = Computed(lambda indices: list(map(identity, prompt(indices), side(chosen, 0, indices), rejected(indices))))
+    columns = {(BUILT_IN, name): column for name, column in shown.items()}
+    return Rows(batch.ids[: batch.real], columns | {PROMPT_ID: ids, HIGH: margins, LOW: margins}, tokens=(tokens,))
 
 
 def _without(end: str, text: Any) -> Any:
     return text.removesuffix(end) if isinstance(text, str) else text
-
-
-def _rows_of(seen: Sequences, texts: _Texts, columns: dict[str, Column], rank: Column | None, **firsts: int) -> Rows:
-    """For each column that is a scored sequence, ``firsts`` says where in the batch its first one is."""
-    batch, columns = seen.examples, {"prompt": Computed(texts.prompt), **columns}
-    made = Rows(batch.ids, batch.real, columns, stored=texts.stored(*firsts.values()), high=rank, low=rank)
-    if texts.tokens is not None:
-        made.tokens, made.scored = [texts.tokens], {name: (texts.tokens, first) for name, first in firsts.items()}
-    return made
-
-
-@rows.register
-def _pairs(seen: Pairs) -> Rows:
-    batch, online = seen.examples, isinstance(seen, OnlinePairs)
-    prompts = list(seen.prompts).__getitem__ if isinstance(seen, OnlinePairs) else _original(batch, "prompt")
-    texts, margins = _Texts(seen, prompts), Numbers(seen.margins)
-    sides = {"chosen": 0, "rejected": len(seen)}
-    # What the policy wrote is shown, even if the dataset has a `chosen` and a `rejected` of its own.
-    columns: dict[str, Column] = {
-        side: texts.completion(_original(batch, *[side] * (not online)), first) for side, first in sides.items()
-    }
-    columns |= {f"{side}_reward": Numbers(values) for side, values in zip(sides, seen.rewards, strict=True)}
-    columns["margin"] = margins
-    for name, values in (("length", seen.lengths), ("score", seen.scores if isinstance(seen, OnlinePairs) else None)):
-        if values is not None:
-            halves = zip(sides, values.chunk(2), strict=True)
-            columns |= {f"{side}_{name}": Numbers(half, nan_is_missing=True) for side, half in halves}
-    made = _rows_of(seen, texts, columns, margins, **sides)
-    made.generated = frozenset(sides if online else ())
-    if (tokens := texts.tokens) is not None:
-        size, limit = len(seen), seen.max_length or math.inf
-        made.stored["truncated"] = Computed(lambda n: max(len(tokens.all_ids(k)) for k in (n, size + n)) >= limit)
-        made.stored["same_tokens"] = Computed(
-            lambda n: np.array_equal(tokens.counted("ids", n), tokens.counted("ids", size + n))
-        )
-    return made
-
-
-@rows.register
-def _supervised(seen: Supervised | HiddenSupervised) -> Rows:
-    batch, end = seen.examples, seen.end_token
-    prompt, completion, messages, text = (
-        _original(batch, name) for name in ("prompt", "completion", "messages", "text")
-    )
-
-    def part(own: Cell, turns: slice) -> Cell:
-        return lambda place: own(place) or (chat[turns] if is_chat(chat := messages(place)) else None) or None
-
-    def identity(place: int) -> str | None:
-        assert texts.tokens is not None
-        known = part(prompt, slice(-1))(place) is not None
-        if known:
-            return texts.prompt_id(place)
-        return prompt_id(_without(end, text(place)) or texts.tokens.all_ids(place).tolist())
-
-    texts = _Texts(seen, part(prompt, slice(-1)), text)
-    assert seen.lengths is not None
-    columns: dict[str, Column] = {"completion": texts.completion(part(completion, slice(-1, None)))}
-    length: dict[str, Column] = {"length": Numbers(seen.lengths)}
-    if isinstance(seen, Supervised):
-        losses = seen.tokens.layout.sum(seen.losses, seen.tokens.mask) / seen.lengths
-        made = _rows_of(seen, texts, columns | {"loss": Numbers(losses)} | length, Numbers(-losses), completion=0)
-    else:
-        made = _rows_of(seen, texts, columns | length, None)
-    made.stored["prompt_id"] = Computed(identity)
-    return made
-
-
-@rows.register
-def _unpaired(seen: Unpaired) -> Rows:
-    texts = _Texts(seen, _original(seen.examples, "prompt"))
-    assert seen.lengths is not None
-    columns: dict[str, Column] = {
-        "completion": texts.completion(_original(seen.examples, "completion")),
-        "label": Numbers(seen.desirable),
-        "reward": Numbers(seen.rewards),
-        "length": Numbers(seen.lengths),
-    }
-    return _rows_of(
-        seen, texts, columns, Numbers(torch.where(seen.desirable, seen.rewards, -seen.rewards)), completion=0
-    )
-
-
-@rows.register
-def _rated(seen: RatedPairs) -> Rows:
-    batch, end, margins = seen.examples, seen.end_token, Numbers(seen.margins)
-    tokens = HostTokens(SequenceLayout(seen.attended != 0, len(seen.ids)), seen.ids, None)
-    prompt, chosen, rejected = (_original(batch, name) for name in ("prompt", "chosen", "rejected"))
-
-    def side(original: Cell, first: int) -> Computed:
-        return Computed(lambda place: Tokens(tokens.all_ids(first + place), original=original(place)))
-
-    def identity(place: int) -> str:
-        if prompt(place) is not None:
-            return prompt_id(prompt(place))
-        first = tokens.all_ids(place).tolist() if chosen(place) is None else _without(end, chosen(place))
-        return prompt_id([first, _without(end, rejected(place))])
-
-    columns: dict[str, Column] = {
-        "prompt": Computed(lambda place: prompt(place) or ""),
-        "chosen": side(chosen, 0),
-        "rejected": side(rejected, len(seen)),
-        "chosen_reward": Numbers(seen.scores[: len(seen)]),
-        "rejected_reward": Numbers(seen.scores[len(seen) :]),
-        "margin": margins,
-    }
-    stored: dict[str, Column] = {"prompt_id": Computed(identity)}
-    return Rows(batch.ids, batch.real, columns, stored=stored, high=margins, low=margins, tokens=[tokens])
-
-
-def _completion_rows(seen: Completions, batch: Batch) -> Rows:
-    prompts, texts, reasons = Listed(seen.prompts), Listed(seen.completions), seen.truncated
-    ids = [np.array(own, dtype=np.int32) for own in seen.completion_ids]
-    written = None if seen.written is None else [np.array(own, dtype=bool) for own in seen.written]
-    in_dataset, images = _original(batch, "prompt"), _original(batch, "images", "image")
-
-    def completion(place: int) -> Tokens:
-        return Tokens(ids[place], original=texts[place], written=None if written is None else written[place])
-
-    def identity(place: int) -> str:
-        # The trainer has put the pictures into its own copy of the prompt.
-        pictures = images(place)
-        return prompt_id(in_dataset(place), pictures) if pictures else prompt_id(prompts[place])
-
-    def count(name: str, place: int) -> int:
-        found = conversation_counts(texts[place])[name]
-        if name != "turns" or written is None:
-            return found
-        # With a rollout_func, only the mask tells where the environment spoke.
-        return max(found, int((np.diff(written[place].astype(int), prepend=0) > 0).sum()))
-
-    columns: dict[str, Column] = {
-        "prompt": prompts,
-        "completion": Computed(completion, texts.nbytes + sum(own.nbytes for own in ids)),
-        "length": Numbers(seen.lengths),
-        "finish_reason": Listed(["length" if truncated else "stop" for truncated in reasons]),
-    }
-    counts: dict[str, Column] = {name: Computed(partial(count, name)) for name in conversation_counts(None)}
-    stored: dict[str, Column] = {"prompt_id": Computed(identity)}
-    (columns if seen.tools or any(seen.calls) or written is not None else stored).update(counts)
-    user: dict[str, Column] = {name: Listed(values) for name, values in seen.extras.items()}
-    return Rows(batch.ids, batch.real, columns, user, stored=stored, generated=frozenset(["completion"]))
-
-
-@rows.register
-def _completions(seen: Completions) -> Rows:
-    made = _completion_rows(seen, seen.examples)
-    first_uses: dict[int, Use] = {}
-    made.first_uses = first_uses
-    made.stored |= {name: Computed(first_use_mean(first_uses, name)) for name in ("kl", "entropy")}
-    return made
-
-
-@rows.register
-def _reference_gap(seen: ReferenceGap) -> Rows:
-    """One more column for the rollout's rows."""
-    means = Numbers(seen.gaps.float().masked_fill(~seen.mask, 0).sum(1) / seen.mask.sum(1), nan_is_missing=True)
-    return Rows(seen.examples.ids, seen.examples.real, stored={"kl": means}, kl=means)
-
-
-def draws_by_prompt(seen: Completions) -> list[int] | None:
-    """GRPO shuffles its eval set, so there a prompt's place does not name it."""
-    if seen.prompt_ids is None:
-        return None
-    return [zlib.crc32(np.array(ids, dtype=np.int64).tobytes()) for ids in seen.prompt_ids]
-
-
-@rows.register
-def _rewards(seen: GroupRewards) -> Rows:
-    batch, (right, judged) = seen.examples, map(seen.own, seen.verdicts)
-    columns: dict[str, Column] = {
-        "group": Listed([ident // seen.group_size for ident in batch.ids]),
-        "reward": Numbers(seen.totals, nan_is_missing=True),
-        **{f"rewards/{name}": Numbers(values, nan_is_missing=True) for name, values in seen.by_function.items()},
-        "advantage": Numbers(seen.advantages),
-    }
-    if not seen.has_advantages:
-        del columns["advantage"]
-    # NaN sorts last, so both ends are NaN only for a group of Nones.
-    low = seen.per_group(seen.all_totals, lambda groups: groups.sort(1).values[:, 0])
-    high = seen.per_group(seen.all_totals, lambda groups: groups.nan_to_num(-torch.inf).amax(1)).maximum(low)
-    verdicts = Numbers(torch.where(judged, right, torch.nan), nan_is_missing=True)
-    stored: dict[str, Column] = {"correct": Computed(lambda n: None if verdicts[n] is None else bool(verdicts[n]))}
-    size = seen.group_size
-    return Rows(batch.ids, batch.real, columns, stored=stored, high=Numbers(high), low=Numbers(low), unit_size=size)
-
-
-@rows.register
-def _rollouts(seen: Rollouts) -> Rows:
-    made = _completions(seen)
-    made.join(_rewards(seen))
-    return made
-
-
-@rows.register
-def _queued(seen: QueuedRollouts) -> Rows:
-    made, totals = _completion_rows(seen.completions, seen.examples), Listed(seen.totals)
-    made.built_in |= {"group": Listed(seen.groups), "reward": totals, "advantage": Listed(seen.advantages)}
-    made.stored["correct"] = Listed([None if total is None else total > 0 for total in seen.totals])
-    made.high = made.low = totals
-    return made

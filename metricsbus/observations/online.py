@@ -15,7 +15,7 @@ from metricsbus.observations.offline import Pairs
 from metricsbus.observations.tokens import Scored
 from metricsbus.tensors.devices import send
 from metricsbus.text import keys
-from metricsbus.text.content import ToolCall, is_chat, tool_calls
+from metricsbus.text.content import ToolCall, calls_in
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,11 +38,13 @@ class Completions(Observation):
     tools: Collection[str] | None = None
     #: Further table columns.
     extras: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    #: Where an environment reads more of a dataset's row than the prompt shows: that row, which then names the task.
+    tasks: Sequence[Mapping[str, Any] | None] | None = None
     #: Turns a tool's name into part of a key.
     label: Callable[[str], str] = keys.spelled
 
     def __post_init__(self) -> None:
-        names = ("prompts", "completions", "truncated", "prompt_ids", "written")
+        names = ("prompts", "completions", "truncated", "prompt_ids", "written", "tasks")
         self._check_lengths(len(self), **{name: getattr(self, name) for name in names})
 
     def __len__(self) -> int:
@@ -56,7 +58,7 @@ class Completions(Observation):
 
     @cached_property
     def calls(self) -> list[list[ToolCall]]:
-        return [tool_calls(completion) if is_chat(completion) else [] for completion in self.completions]
+        return list(map(calls_in, self.completions))
 
     @cached_property
     def finished(self) -> Tensor:

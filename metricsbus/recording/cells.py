@@ -1,43 +1,40 @@
-"""Table columns. They live on the host, and work out a cell only when its row is kept."""
+"""Table columns. They live on the host, and give their cells a batch at a time, on any thread."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from metricsbus.observations.batch import Batch
-from metricsbus.observations.columns import Source
 from metricsbus.tensors.devices import HostCopy
-from metricsbus.tensors.layout import SequenceLayout
+
+T = TypeVar("T")
+Indices = Sequence[int]
 
 
 class Tokens(NamedTuple):
     """A cell that is still to be decoded."""
 
     ids: np.ndarray
-    #: Per-token ``logprob``, ``entropy`` and ``logratio``, where known.
-    scores: Mapping[str, np.ndarray] = {}
     #: The same content as the dataset or the trainer has it. It reads better than its decoded template.
     original: Any = None
     #: Set for a completion: for each token, whether the model wrote it.
     written: np.ndarray | None = None
-    #: Set if the sequence is as long as the trainer allows: all its ids, and the content that must be in them.
-    uncut: tuple[np.ndarray, Any] | None = None
-    #: Set if the ids are part of a sequence: all its ids and, if it may have been cut, what it was made from.
-    within: tuple[np.ndarray, Any] | None = None
+    #: Set if the ids are part of a sequence: all its ids.
+    sequence: np.ndarray | None = None
+    #: Set if that sequence is as long as the trainer allows, and so may have been cut: what it was made from.
+    sources: Sequence[Any] | None = None
+    #: The text that comes before ``original``, and each text that goes on from it.
+    before: str = ""
+    after: Sequence[str] = ()
 
 
 class Column:
-    """Gives the cell at a place in its batch."""
-
     #: What it keeps alive, apart from what it shares with other columns.
     nbytes = 0
 
-    def __getitem__(self, place: int) -> Any:
+    def take(self, indices: Indices) -> list[Any]:
         raise NotImplementedError
 
     def arrived(self) -> bool:
@@ -45,21 +42,13 @@ class Column:
         return True
 
 
-def read_cell(column: Column, place: int) -> Any:
-    """A cell that cannot be worked out, such as a dataset's damaged picture, says so instead of ending the run."""
-    try:
-        return column[place]
-    except Exception as error:
-        return f"[unreadable: {type(error).__name__}]"
-
-
 class Listed(Column):
-    def __init__(self, cells: Sequence[Any]) -> None:
+    def __init__(self, cells: Sequence[Any], nbytes: int | None = None) -> None:
         self._cells = list(cells)
-        self.nbytes = rough_size(self._cells)
+        self.nbytes = rough_size(self._cells) if nbytes is None else nbytes
 
-    def __getitem__(self, place: int) -> Any:
-        return self._cells[place]
+    def take(self, indices: Indices) -> list[Any]:
+        return [self._cells[index] for index in indices]
 
 
 class Numbers(Column):
@@ -67,117 +56,81 @@ class Numbers(Column):
         self._copy, self._nan_is_missing = HostCopy(values), nan_is_missing
         self.nbytes = self._copy.nbytes
 
-    def __getitem__(self, place: int) -> Any:
-        value = self._copy.read()[place].tolist()
-        return None if self._nan_is_missing and value != value else value
+    def take(self, indices: Indices) -> list[Any]:
+        values = self._copy.read().take(indices, 0).tolist()
+        return [None if value != value else value for value in values] if self._nan_is_missing else values
 
     def arrived(self) -> bool:
         return self._copy.arrived()
 
 
-@dataclass
 class Computed(Column):
-    cell: Callable[[int], Any]
-    nbytes: int = 0
+    def __init__(self, cells: Callable[[Indices], list[Any]], nbytes: int = 0) -> None:
+        self._cells, self.nbytes = cells, nbytes
 
-    def __getitem__(self, place: int) -> Any:
-        return self.cell(place)
+    def take(self, indices: Indices) -> list[Any]:
+        return self._cells(indices)
 
 
-@dataclass
-class _InDataset(Column):
-    source: Source
-    name: str
-    indices: Sequence[int]
+class Selected(Column):
+    """Some of the ``size`` cells of another column."""
 
-    def __getitem__(self, place: int) -> Any:
-        return self.source.read(self.name, [self.indices[place]])[0]
+    def __init__(self, column: Column, indices: Indices, size: int) -> None:
+        self._column, self._indices = column, indices
+        self.nbytes = column.nbytes * len(indices) // size
+
+    def take(self, indices: Indices) -> list[Any]:
+        return self._column.take([self._indices[index] for index in indices])
+
+    def arrived(self) -> bool:
+        return self._column.arrived()
+
+
+def read_cells(column: Column, indices: Indices) -> list[Any]:
+    """A cell that cannot be worked out, such as a dataset's damaged picture, says so instead of ending the run."""
+    try:
+        return column.take(indices)
+    except Exception as error:
+        if len(indices) == 1:
+            return [f"[unreadable: {type(error).__name__}]"]
+    return [read_cells(column, [index])[0] for index in indices]
 
 
 def dataset_column(batch: Batch, name: str, as_given: bool = False) -> Column | None:
     """A column of the batch's dataset, if it has one of that name. ``as_given`` is after the dataset's transform."""
-    columns, one_each = batch.columns, batch.layout is None or isinstance(batch.rows, range)
+    columns, source = batch.columns, batch.columns.source
     if as_given and (values := columns.transformed(name)) is not None:
         return Listed([values[row] for row in batch.rows])
-    one_each |= as_given
-    if columns.source is not None and columns.indices is not None and columns.stored(name) and one_each:
-        return _InDataset(columns.source, name, [columns.indices[row] for row in batch.rows])
-    return Listed(batch.column(name)) if columns.has(name) else None
+    is_one_per_row = as_given or batch.layout is None or isinstance(batch.rows, range)
+    if source is None or columns.indices is None or name not in source.names or not is_one_per_row:
+        return Listed(batch.column(name)) if columns.has(name) else None
+    numbers = [columns.indices[row] for row in batch.rows]
+
+    def cells(indices: Indices) -> list[Any]:
+        distinct = list({numbers[index] for index in indices})  # a group has one row many times
+        by_number = dict(zip(distinct, source.read(name, distinct), strict=True))
+        return [by_number[numbers[index]] for index in indices]
+
+    return Computed(cells)
 
 
-class HostTokens:
-    """A batch's per-token tensors on the host, read one sequence at a time."""
-
-    def __init__(self, layout: SequenceLayout, ids: Tensor, counted: Tensor | None, **scores: Tensor | None) -> None:
-        tensors = {"attended": layout.mask, "ids": ids, "counted": counted, **scores}
-        self._copies = {name: HostCopy(tensor) for name, tensor in tensors.items() if tensor is not None}
-        self._lengths = HostCopy(layout.lengths) if layout.packed else None
-        self.nbytes = sum(copy.nbytes for copy in self._copies.values())
-        #: By name: each sequence's sum over its counted tokens.
-        self._sums: dict[str, list[float]] = {}
-
-    def arrived(self) -> bool:
-        return all(copy.arrived() for copy in self._copies.values())
-
-    @cached_property
-    def longest(self) -> int:
-        """The tokens in the longest sequence."""
-        return max(map(len, self._places))
-
-    def all_ids(self, sequence: int) -> np.ndarray:
-        return self._read("ids", self._places[sequence])
-
-    def uncounted_ids(self, sequence: int) -> np.ndarray:
-        places = self._places[sequence]
-        return self._read("ids", places[self._read("counted", places) == 0])
-
-    def counted(self, name: str, sequence: int) -> np.ndarray | None:
-        """One tensor's values on a sequence's counted tokens."""
-        return self._read(name, self._counted_places[sequence]) if name in self._copies else None
-
-    def mean(self, name: str, *sequences: int) -> float | None:
-        count = sum(len(self._counted_places[sequence]) for sequence in sequences)
-        if name not in self._copies or not count:
-            return None
-        if name not in self._sums:
-            places = self._counted_places
-            owners = np.repeat(np.arange(len(places)), [len(own) for own in places])
-            self._sums[name] = np.bincount(owners, self._read(name, np.concatenate(places)), len(places)).tolist()
-        return sum(self._sums[name][sequence] for sequence in sequences) / count
-
-    def scores(self, sequence: int) -> dict[str, np.ndarray]:
-        """What the token view shows."""
-        found = {name: self.counted(name, sequence) for name in ("logprob", "entropy", "reference")}
-        known = {name: values for name, values in found.items() if values is not None}
-        if "reference" in known:
-            with np.errstate(invalid="ignore"):
-                known["logratio"] = known["logprob"] - known.pop("reference")
-        return known
-
-    def _read(self, name: str, places: np.ndarray) -> np.ndarray:
-        return self._copies[name].read().take(places)
-
-    @cached_property
-    def _places(self) -> list[np.ndarray]:
-        """For each sequence, where its tokens are in the flattened batch."""
-        attended = self._copies["attended"].read()
-        lengths = np.count_nonzero(attended, 1) if self._lengths is None else self._lengths.read()
-        places, ends = np.flatnonzero(attended), [0, *lengths.cumsum().tolist()]
-        return [places[start:end] for start, end in pairwise(ends)]
-
-    @cached_property
-    def _counted_places(self) -> list[np.ndarray]:
-        return [places[self._read("counted", places) != 0] for places in self._places]
+def map_distinct(function: Callable[[Any], T], cells: Sequence[Any]) -> list[T]:
+    """As ``map``, with one call for an object that comes several times, as a group's prompt does."""
+    ids = list(map(id, cells))
+    results = {key: function(cell) for key, cell in dict(zip(ids, cells, strict=True)).items()}
+    return [results[key] for key in ids]
 
 
 def rough_size(value: Any, depth: int = 0) -> int:
     """About the bytes that a cell keeps alive."""
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple) and value and depth < 8:
-        if isinstance(value[0], int | float):
-            return 32 * len(value)
-        return sum(rough_size(item, depth + 1) for item in value)
-    return 4 * value.width * value.height if hasattr(value, "getpixel") else getattr(value, "nbytes", 32)
+    if type(value) is not list:
+        if type(value) is dict or isinstance(value, Mapping):
+            value = value.values()
+        elif isinstance(value, str | bytes):
+            return len(value)
+        elif not isinstance(value, list | tuple):
+            return 4 * value.width * value.height if hasattr(value, "getpixel") else getattr(value, "nbytes", 32)
+    elif value and type(value[0]) in (int, float):
+        return 32 * len(value)
+    texts = sum(map(len, [item for item in value if type(item) is str]))
+    return texts + sum([rough_size(item, depth + 1) for item in value if type(item) is not str and depth < 8])

@@ -1,59 +1,37 @@
-"""Turns raw cells into what may be written: decoded, redacted and, for a table, cut."""
+"""Turns raw cells into what may be written: decoded, redacted and, for a table, cut.
+
+The store's thread renders every row, and the training thread those that a log may show, since text must be redacted
+before it leaves its rank. Whichever comes second finds the cell in the rows' cache.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from metricsbus.common.notices import Notices
-from metricsbus.recording.cells import Tokens
-from metricsbus.recording.samples import Row
-from metricsbus.recording.token_view import Decoder, token_view
-from metricsbus.text.content import Content, content_of, cut, is_chat
+from metricsbus.recording.cells import Indices, Tokens, map_distinct, read_cells
+from metricsbus.recording.edges import CONTEXT_CHARS, MAX_WHOLE_CHARS, CellRedactor, texts_in
+from metricsbus.recording.rows import BUILT_IN, EXAMPLE_SUFFIX, PROMPT_ID, SCORES, ColumnKey, Rows
+from metricsbus.recording.sample_buffer import Chosen
+from metricsbus.recording.samples import Candidate, Row
+from metricsbus.recording.token_view import Decoder, ScoredTokens, scored_tokens, token_view
+from metricsbus.text.content import Content, content_of, cut, is_chat, plain_content
 from metricsbus.text.redaction import Redactor
 
 MAX_CHARS = 8_000
-#: Longer text is cut before anything else is done with it.
-MAX_WHOLE_CHARS = 1_000_000
-#: How far redaction looks past the edges of a part of a sequence.
-_CONTEXT_CHARS = 4_000
-
-Number = float | int | bool | None
+#: A longer cell is not cached, since the table's candidates are held for a while.
+_MAX_CACHED_CHARS = 32_000
+NUMBER_TYPES = frozenset({bool, int, float, type(None)})
 
 
-class _Watched:
-    """A redactor that notes whether it has changed anything."""
-
-    def __init__(self, redact: Callable[[str], str]) -> None:
-        self._redact, self.changed = redact, False
-
-    def __call__(self, text: str) -> str:
-        text = cut(text, MAX_WHOLE_CHARS)
-        safe = self._redact(text)
-        self.changed |= safe != text
-        return safe
-
-    def between(self, before: str, text: str, after: str) -> str:
-        """The text without its share of anything that redaction removes only when it sees both sides of an edge."""
-        before, after = before[-_CONTEXT_CHARS:], after[:_CONTEXT_CHARS]
-        if not (before or after) or (whole := self._redact(before + text + after)) == before + text + after:
-            return text
-        head, own, tail = (self._redact(part) if part else "" for part in (before, text, after))
-        if head + own + tail == whole:
-            return text
-        self.changed = True
-        whole = whole[_common_start(head, whole) :]
-        return whole[: len(whole) - _common_start(tail[::-1], whole[::-1])]
-
-    def cut_off(self, text: str, sources: Any) -> str:
-        """How the text went on before it was cut, if that was within a source that has something to redact."""
-        for source in (source.strip() for source in _texts_in(sources) if self._redact(source) != source):
-            for kept in range(min(len(source) - 1, len(text)), 0, -1):
-                if source[kept - 1] == text[-1] and text.endswith(source[:kept]):
-                    return source[kept:]
-        return ""
+class Rendered(NamedTuple):
+    #: None if the cell could not be decoded or redacted. All of its row's text is then withheld.
+    content: Content | None
+    was_redacted: bool = False
 
 
 class Renderer:
@@ -67,127 +45,190 @@ class Renderer:
         """For the secrets that the environment holds now."""
         return Redactor(self._redact)
 
-    def cell(self, raw: Any, redact: Callable[[str], str], generated: bool = False) -> Content | Number:
-        """A number as it is, and anything else as whole, redacted content."""
-        if is_number(raw):
-            return raw.tolist() if hasattr(raw, "tolist") else raw
-        return self._content(raw, _Watched(redact), generated)
+    def cells(self, rows: Rows, key: ColumnKey, indices: Indices, redactor: Redactor) -> list[Any]:
+        """Some cells of one column: a number as it is, and anything else ``Rendered``."""
+        cache = {} if rows.rendered is None else rows.rendered.setdefault(key, {})
+        missing = [index for index in indices if index not in cache]
+        raw = read_cells(rows.columns[key], missing) if missing else []
+        if len(missing) == len(indices) and NUMBER_TYPES.issuperset(map(type, raw)):
+            return raw
+        generated = key[0] == BUILT_IN and key[1] in rows.generated
+        fresh = dict(zip(missing, self._render(raw, redactor, generated), strict=True))
+        cache.update({index: cell for index, cell in fresh.items() if _is_small(cell)})
+        return [fresh[index] if index in fresh else cache[index] for index in indices]
 
-    def redacted(self, rows: Iterable[Row]) -> list[Row]:
+    def redacted(self, chosen: Iterable[Chosen]) -> list[Row]:
         """Rows that may leave this rank. Their cells are text and numbers; ``tokens`` has those still to be split."""
-        redact = self.redactor()
-        return self._each(rows, lambda row: self._redacted(row, redact))
+        redactor = self.redactor()
+        return [row for some in chosen for row in self._table_rows(some, redactor)]
 
     def finished(self, rows: Iterable[Row]) -> list[Row]:
         """Redacted rows with their token views, as sinks get them."""
-
-        def finish(row: Row) -> Row:
-            views = row.cells.get("tokens", {})
-            made = {name: token_view(x, self.decoder) if isinstance(x, Tokens) else x for name, x in views.items()}
-            return row._replace(cells=row.cells | {"tokens": made}) if made else row
-
-        return self._each(rows, finish)
-
-    def withhold(self, error: Exception) -> None:
-        # The error's own text could quote what was to be redacted.
-        self._notices.warn(
-            "render",
-            f"redacting or decoding a sample raised {type(error).__name__}; the text of such rows is withheld.",
-        )
-
-    def _each(self, rows: Iterable[Row], make: Callable[[Row], Row]) -> list[Row]:
         done = []
         for row in rows:
             try:
-                done.append(make(row))
+                views = {
+                    name: token_view(view, self.decoder) if type(view) is ScoredTokens else view
+                    for name, view in row.cells.get("tokens", {}).items()
+                }
+                done.append(row._replace(cells=row.cells | {"tokens": views}) if views else row)
             except Exception as error:
-                self.withhold(error)
+                self._withhold(error)
         return done
 
-    def _redacted(self, row: Row, redact: Redactor) -> Row:
-        cells: dict[str, Any] = {}
-        views: dict[str, Tokens] = {}
-        images: dict[str, bytes] = {}
-        for name, raw in row.cells.items():
-            if is_number(raw):
-                number = self.cell(raw, redact)
-                cells[name] = None if isinstance(number, float) and not math.isfinite(number) else number
-                continue
-            watched = _Watched(redact)
-            content = self._content(raw, watched, generated=False)
-            cells[name] = cut(content.marked(), self._max_chars)
-            images.update(content.images)
-            if isinstance(raw, Tokens) and raw.scores and self.decoder.tokenizer is not None:
-                watched(self._decoded(raw, watched))
-                if not watched.changed:  # tokens would spell out what redaction took away
-                    views[name] = Tokens(raw.ids, raw.scores, written=raw.written)
-        return row._replace(cells=cells | {"tokens": views} if views else cells, images=list(images.values()))
+    def _render(self, cells: Sequence[Any], redactor: Redactor, generated: bool) -> list[Any]:
+        """Most batches are plain text or chats with no trace of a secret, and one search of them all shows that."""
+        plain = dict(zip(map(id, cells), map_distinct(lambda x: self._plain(x, generated), cells), strict=True))
+        all_are_clean = redactor.leaves_alone([found[1] for found in plain.values() if found is not None])
 
-    def _content(self, raw: Any, redact: _Watched, generated: bool) -> Content:
-        if not isinstance(raw, Tokens):
-            return content_of(raw, redact, generated)
-        if raw.written is not None and not raw.written.all() and not _names_its_speakers(raw.original):
-            return self._with_environment(raw, redact)
-        if raw.original is not None:
-            original = self.decoder.without_end(raw.original) if isinstance(raw.original, str) else raw.original
-            content = content_of(original, redact, generated)
+        def render(cell: Any) -> Any:
+            if (found := plain[id(cell)]) is not None and (all_are_clean or redactor.leaves_alone([found[1]])):
+                return Rendered(found[0])
+            if is_number(cell):
+                return as_number(cell)
+            redact = CellRedactor(redactor)
+            try:
+                return Rendered(self._content(cell, redact, generated), redact.changed)
+            except Exception as error:
+                self._withhold(error)
+                return Rendered(None)
+
+        return map_distinct(render, cells)
+
+    def _plain(self, cell: Any, generated: bool) -> tuple[Content, str] | None:
+        """For a cell that needs no decoding: its content if nothing is to be redacted, and the text to search."""
+        value, before, after = cell, "", list[str]()
+        if type(cell) is Tokens:
+            if cell.sources is not None or (cell.written is not None and not cell.written.all()):
+                return None
+            value = self.decoder.without_end(cell.original) if type(cell.original) is str else cell.original
+            before, after = cell.before[-CONTEXT_CHARS:], [text[:CONTEXT_CHARS] for text in cell.after]
+        if (content := plain_content(value, generated)) is None or len(content.text) > MAX_WHOLE_CHARS:
+            return None
+        return content, "\n".join([content.text + text for text in after]) if after else before + content.text
+
+    def _content(self, cell: Any, redact: CellRedactor, generated: bool) -> Content:
+        if not isinstance(cell, Tokens):
+            return content_of(cell, redact, generated)
+        if cell.written is not None and not cell.written.all() and not _names_its_speakers(cell.original):
+            return self._with_environment(cell, redact)
+        if cell.original is not None:
+            content = content_of(self._original(cell, redact), redact, generated)
             # A cut could leave half a secret, which no rule would match.
-            if raw.uncut is None or redact.changed or _holds(self.decoder.text(raw.uncut[0]), raw.uncut[1]):
+            if cell.sources is None or redact.changed or self._is_whole(cell):
                 return content
-        return content_of(self.decoder.without_end(self._decoded(raw, redact)), redact)
+        return content_of(self.decoder.without_end(self._decoded(cell, redact)), redact)
 
-    def _decoded(self, raw: Tokens, redact: _Watched) -> str:
+    def _original(self, cell: Tokens, redact: CellRedactor) -> Any:
+        """With no prompt column, TRL splits a pair where its sides part, which may be within a secret."""
+        if not isinstance(cell.original, str):
+            return cell.original
+        text = self.decoder.without_end(cell.original)
+        safe = [redact.between(cell.before, text, after) for after in cell.after or [""]]
+        return next((one for one in safe if one != text), text)
+
+    def _is_whole(self, cell: Tokens) -> bool:
+        """Whether all the original's text is in the sequence. Templates may move spaces."""
+        assert cell.sequence is not None
+        decoded = "".join(self.decoder.text(cell.sequence).split())
+        return all("".join(text.split()) in decoded for text in texts_in(cell.original))
+
+    def _decoded(self, cell: Tokens, redact: CellRedactor) -> str:
         """A secret may lie across the end of the prompt, or across the trainer's cut, where no rule would match it."""
-        text = self.decoder.text(raw.ids)
-        if raw.within is None:
+        text = self.decoder.text(cell.ids)
+        if cell.sequence is None:
             return text
-        sequence = self.decoder.text(raw.within[0])
+        sequence = self.decoder.text(cell.sequence)
         if (start := 0 if sequence.startswith(text) else sequence.rfind(text)) < 0:  # it has gaps
             sequence, start = text, 0
-        after = sequence[start + len(text) :] + redact.cut_off(sequence, raw.within[1])
+        after = sequence[start + len(text) :] + redact.cut_off(sequence, cell.sources)
         return redact.between(sequence[:start], text, after)
 
-    def _with_environment(self, raw: Tokens, redact: _Watched) -> Content:
+    def _with_environment(self, cell: Tokens, redact: CellRedactor) -> Content:
         """A completion in which only a mask tells the model's tokens from the environment's."""
-        assert raw.written is not None
-        runs = groupby(zip(raw.written.tolist(), raw.ids.tolist(), strict=True), key=lambda token: token[0])
-        parts = [(own, self.decoder.text([ident for _, ident in run], special=False)) for own, run in runs]
+        assert cell.written is not None
+        runs = groupby(zip(cell.written.tolist(), cell.ids.tolist(), strict=True), key=lambda token: token[0])
+        parts = [(by_model, self.decoder.text([token for _, token in run], special=False)) for by_model, run in runs]
         whole = redact("".join(text for _, text in parts))
-        safe = [(own, redact(text)) for own, text in parts] if redact.changed else parts
+        safe = [(by_model, redact(text)) for by_model, text in parts] if redact.changed else parts
         if "".join(text for _, text in safe) != whole:  # what was removed lay across two parts
             return Content(whole)
-        if is_chat(raw.original):
-            chat = [{"role": "assistant" if own else "environment", "content": text} for own, text in safe]
+        if is_chat(cell.original):
+            chat = [{"role": "assistant" if by_model else "environment", "content": text} for by_model, text in safe]
             return content_of(chat, str, generated=True)
         ends = np.cumsum([0, *(len(text) for _, text in safe)]).tolist()
-        spans = tuple((ends[n], ends[n + 1]) for n, (own, _) in enumerate(safe) if not own)
+        spans = tuple((ends[n], ends[n + 1]) for n, (by_model, _) in enumerate(safe) if not by_model)
         return Content(whole, environment=spans)
 
+    def _table_rows(self, chosen: Chosen, redactor: Redactor) -> list[Row]:
+        rows, indices, candidates = chosen
+        columns = {name: self.cells(rows, key, indices, redactor) for name, key in rows.table_names().items()}
+        views = {
+            name: self._views(rows, name, indices, columns[name], redactor)
+            for source, name in rows.columns
+            if source == SCORES and self.decoder.tokenizer is not None
+        }
+        known = {"prompt_id": PROMPT_ID, "example_suffix": EXAMPLE_SUFFIX}
+        origins = {name: read_cells(rows.columns[key], indices) for name, key in known.items() if key in rows.columns}
+        made = []
+        for n, candidate in enumerate(map(Candidate._make, candidates.tolist())):
+            cells = {name: column[n] for name, column in columns.items()}
+            texts = {name: cell.content for name, cell in cells.items() if type(cell) is Rendered}
+            if not all(texts.values()):
+                continue
+            if not math.isnan(candidate.kl):
+                cells.setdefault("kl", candidate.kl)
+            # JSON has no NaN or inf. Only for those is x - x not 0.
+            cells = {name: None if type(x) is float and x - x != 0 else x for name, x in cells.items()}
+            cells |= {name: cut(content.marked(), self._max_chars) for name, content in texts.items()}
+            if shown := {name: column[n] for name, column in views.items() if column[n] is not None}:
+                cells["tokens"] = shown
+            images = {digest: jpeg for content in texts.values() for digest, jpeg in content.images.items()}
+            origin = {"step": rows.step} | {name: column[n] for name, column in origins.items()}
+            made.append(Row(candidate, rows.ids[indices[n]], cells, origin, list(images.values())))
+        return made
 
-def is_number(raw: Any) -> bool:
-    if raw is None or type(raw) in (bool, int, float):
-        return True
-    return getattr(raw, "ndim", None) == 0 and type(raw.tolist()) in (bool, int, float)
+    def _views(
+        self, rows: Rows, name: str, indices: Indices, rendered: Sequence[Any], redactor: Redactor
+    ) -> list[ScoredTokens | None]:
+        """A cell that redaction changes gets none: its tokens would spell out what was taken away."""
+        cells, scores = (read_cells(rows.columns[source, name], indices) for source in (BUILT_IN, SCORES))
+        views: list[ScoredTokens | None] = [None] * len(indices)
+        for n, cell in enumerate(cells):
+            if type(cell) is Tokens and type(scores[n]) is dict and scores[n] and not rendered[n].was_redacted:
+                try:
+                    views[n] = scored_tokens(cell, scores[n]) if self._is_clean(cell, redactor) else None
+                except Exception as error:
+                    self._withhold(error)
+        return views
+
+    def _is_clean(self, cell: Tokens, redactor: Redactor) -> bool:
+        whole = cell.ids if cell.sequence is None else cell.sequence
+        if cell.sources is None and self._redact is None and redactor.leaves_alone([self.decoder.text(whole)]):
+            return True
+        redact = CellRedactor(redactor)
+        redact(self._decoded(cell, redact))
+        return not redact.changed
+
+    def _withhold(self, error: Exception) -> None:
+        # The error's own text could quote what was to be redacted.
+        message = f"redacting or decoding a sample raised {type(error).__name__}; the text of such rows is withheld."
+        with suppress(Warning):  # warnings may be errors, and the numbers can still be kept
+            self._notices.warn("render", message)
+
+
+def is_number(cell: Any) -> bool:
+    return type(cell) in NUMBER_TYPES or (getattr(cell, "ndim", None) == 0 and type(cell.tolist()) in NUMBER_TYPES)
+
+
+def as_number(cell: Any) -> Any:
+    return cell if type(cell) in NUMBER_TYPES else cell.tolist()
+
+
+def _is_small(cell: Any) -> bool:
+    content = cell.content if type(cell) is Rendered else None
+    return content is None or (not content.images and len(content.text) <= _MAX_CACHED_CHARS)
 
 
 def _names_its_speakers(completion: Any) -> bool:
     return is_chat(completion) and any(message["role"] != "assistant" for message in completion)
-
-
-def _common_start(one: str, other: str) -> int:
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-
-
-def _texts_in(content: Any) -> list[str]:
-    """The text of a string or a chat, or of a list of those."""
-    if isinstance(content, Mapping):
-        return _texts_in(content.get("content") or content.get("text"))
-    if isinstance(content, list):
-        return [text for part in content for text in _texts_in(part)]
-    return [content] if isinstance(content, str) else []
-
-
-def _holds(decoded: str, content: Any) -> bool:
-    """Whether all the text of a string or a chat is in the decoded sequence. Templates may move spaces."""
-    decoded = "".join(decoded.split())
-    return all("".join(text.split()) in decoded for text in _texts_in(content))

@@ -1,144 +1,133 @@
-"""The table rows of one batch. Built-in, dataset and user columns stay apart until a row is read."""
+"""The rows of one batch, as a value. Nothing changes it: more columns, or fewer rows, make another."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from metricsbus.common.entry import Role
-from metricsbus.recording.cells import Column, HostTokens, Tokens, read_cell
+from metricsbus.recording.cells import Column, Indices, Selected
+from metricsbus.recording.host_tokens import HostTokens
 
 #: A stored row has these fields of its own.
 RESERVED = ("format", "step", "split", "time", "tokens")
-#: What a column's name is prefixed with if another column has that name.
-_USERS, _DATASETS = "extra/", "dataset/"
+
+#: A column's source, and its name there. Two sources may use one name.
+ColumnKey = tuple[str, str]
+#: The sources that the table and the store both have: ours, the user's, and the dataset columns of ``columns=``.
+BUILT_IN, USER, DATASET = "built-in", "user", "dataset"
+#: Those that only the store has: more of ours, and the dataset columns that reward functions name.
+STORED, REWARD_INPUT = "stored", "reward input"
+#: The per-token values of the built-in column of that name, for the token view.
+SCORES = "scores"
+
+PROMPT_ID, DATASET_ROW = ("id", "prompt_id"), ("id", "dataset_row")
+#: A row's ``example_id`` without the attempt's id at its start, which only the main process is sure to know.
+EXAMPLE_SUFFIX = ("id", "example")
+KL = (STORED, "kl")
+#: What the table ranks a row by: the highest and the lowest score in its unit, and its highest KL in the window.
+HIGH, LOW, PEAK_KL = ("rank", "high"), ("rank", "low"), ("rank", "kl")
+#: What to draw a unit by, in place of its number.
+DRAW = ("rank", "draw")
 
 
-class Use(NamedTuple):
-    """One pass of a completion through the loss."""
+class RolloutId(NamedTuple):
+    #: It counts one collector's rollouts.
+    number: int
+    #: This rank's completions in it.
+    size: int
 
-    tokens: HostTokens
-    sequence: int
-    step: int
 
-
-@dataclass(eq=False)
-class Rows:
+class Rows(NamedTuple):
+    #: Of the real examples. A column may go on with cells for the filler.
     ids: Sequence[int]
-    real: int
-    built_in: dict[str, Column] = field(default_factory=dict)
-    user: dict[str, Column] = field(default_factory=dict)
-    dataset: dict[str, Column] = field(default_factory=dict)
-    #: The dataset columns that reward functions name. Only the store has them, and only with text.
-    reward_inputs: dict[str, Column] = field(default_factory=dict)
-    #: Columns that the store has and the table lacks, ``prompt_id`` and ``dataset_row`` among them.
-    stored: dict[str, Column] = field(default_factory=dict)
+    columns: Mapping[ColumnKey, Column]
     #: The built-in columns that the model generated.
     generated: frozenset[str] = frozenset()
-    #: What ranks a row: the highest and the lowest score in its unit.
-    high: Column | None = None
-    low: Column | None = None
-    #: Consecutive ids, this many at a time, make a unit, which is kept or dropped whole.
+    #: Consecutive ids, this many at a time, make a unit, which the table keeps or drops whole.
     unit_size: int = 1
-    #: What to draw a unit by, in place of its number.
-    draws: Sequence[int] | None = None
-    #: Set for rollouts: by place, the first pass through the loss, and all those of the open window.
-    first_uses: dict[int, Use] | None = None
-    recent_uses: dict[int, list[Use]] = field(default_factory=dict)
-    #: For the token view of fixed sequences: by column, its tokens and the place of its first sequence among them.
-    scored: dict[str, tuple[HostTokens, int]] = field(default_factory=dict)
-    #: Set for a rollout whose KL is taken once, when it is made, and not in the loss.
-    kl: Column | None = None
-    #: The step in which a rollout was made.
-    made_at: int = 0
     #: What the columns share.
-    tokens: list[HostTokens] = field(default_factory=list)
+    tokens: tuple[HostTokens, ...] = ()
+    #: True for completions whose step, KL and token view are still to come from the loss.
+    awaits_loss: bool = False
 
-    def join(self, other: "Rows") -> None:
-        """Take the columns of the same examples."""
-        for name in ("built_in", "user", "dataset", "reward_inputs", "stored", "scored"):
-            setattr(self, name, getattr(self, name) | getattr(other, name))
-        self.tokens += other.tokens
-        self.generated |= other.generated
-        self.draws, self.kl = self.draws or other.draws, self.kl or other.kl
-        self.first_uses = other.first_uses if self.first_uses is None else self.first_uses
-        if other.high is not None and self.unit_size == 1:
-            self.high, self.low, self.unit_size = other.high, other.low, other.unit_size
+    #: The rest is set when the rows are finished.
+    step: int = 0
+    rollout: RolloutId | None = None
+    #: The renderer's cache, by column and index, through which the store and the table share their work.
+    rendered: dict[ColumnKey, dict[int, Any]] | None = None
+
+    def with_columns(self, columns: Mapping[ColumnKey, Column]) -> "Rows":
+        return self._replace(columns={**self.columns, **columns})
+
+    def has_built_in(self) -> bool:
+        return any(source == BUILT_IN for source, _ in self.columns)
+
+    def shares_a_name(self, other: "Rows") -> bool:
+        return any(source in (BUILT_IN, USER) for source, _ in self.columns.keys() & other.columns.keys())
 
     def can_join(self, other: "Rows") -> bool:
-        repeated = self.built_in.keys() & other.built_in.keys() or self.user.keys() & other.user.keys()
-        return not repeated and len(self.ids) == len(other.ids) and list(self.ids) == list(other.ids)
+        return list(self.ids) == list(other.ids) and not self.shares_a_name(other)
 
-    @property
+    def joined(self, other: "Rows") -> "Rows":
+        """With the columns of the same examples. A group's ranking stands."""
+        ranking = {key: self.columns[key] for key in (HIGH, LOW) if self.unit_size > 1}
+        return Rows(
+            self.ids,
+            {**self.columns, **other.columns, **ranking},
+            self.generated | other.generated,
+            self.unit_size if ranking else other.unit_size,
+            self.tokens + other.tokens,
+            self.awaits_loss or other.awaits_loss,
+        )
+
+    def selected(self, indices: Indices) -> "Rows":
+        size = len(self.ids)
+        if list(indices) == list(range(size)):
+            return self
+        columns = {key: Selected(column, indices, size) for key, column in self.columns.items()}
+        return self._replace(ids=[self.ids[index] for index in indices], columns=columns)
+
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._parts())
+        parts: list[Column | HostTokens] = [*self.columns.values(), *self.tokens]
+        return sum([part.nbytes for part in parts])
 
     def arrived(self) -> bool:
-        return all(part.arrived() for part in self._parts())
+        """Whether reading would not wait for the device."""
+        parts: list[Column | HostTokens] = [*self.tokens, *self.columns.values()]
+        return all(part.arrived() for part in parts)
 
-    def columns(self, stored: bool = False, with_text: bool = False) -> dict[str, tuple[Column, Role | None]]:
-        """Every column under a name of its own, with its role."""
-        ours = self.built_in | self.stored if stored else self.built_in
-        named: dict[str, tuple[Column, Role | None]] = {name: (column, None) for name, column in ours.items()}
-        taken = (*RESERVED, "evaluation", "prompt_id", "dataset_row") if stored else RESERVED
+    def table_names(self) -> Mapping[str, ColumnKey]:
+        return _names(tuple(self.columns), (BUILT_IN, USER, DATASET))
 
-        def add(columns: Mapping[str, Column], role: Role, prefix: str, taken: Sequence[str]) -> None:
-            for name, column in columns.items():
-                while name in named or name in taken:
-                    name = prefix + name
-                named[name] = (column, role)
-
-        add(self.user, "user", _USERS, taken)
-        add(self.dataset, "dataset", _DATASETS, taken)
-        if with_text:
-            inputs = {name: column for name, column in self.reward_inputs.items() if name not in self.dataset}
-            add(inputs, "dataset", _DATASETS, (*taken, "example_id"))
-        return named
-
-    def table_cells(self, place: int, with_scores: bool) -> dict[str, Any]:
-        cells = {name: read_cell(column, place) for name, (column, _) in self.columns().items()}
-        for name, (tokens, first) in self.scored.items() if with_scores else ():
-            if isinstance(cell := cells[name], Tokens):
-                cells[name] = cell._replace(scores=tokens.scores(first + place))
-        use = (self.first_uses or {}).get(place) if with_scores else None
-        if use is not None and isinstance(cells.get("completion"), Tokens):
-            cells["completion"] = _with_scores(cells["completion"], use.tokens.scores(use.sequence))
-        if not math.isnan(kl := self.peak_kl(place)) and "kl" not in cells:
-            cells["kl"] = kl
-        return cells
-
-    def peak_kl(self, place: int) -> float:
-        """A completion's highest mean KL in the open window."""
-        found = [use.tokens.mean("kl", use.sequence) for use in self.recent_uses.get(place, ())]
-        found += [] if self.kl is None else [self.kl[place]]
-        return max((kl for kl in found if kl is not None and kl == kl), default=math.nan)
-
-    def step_of(self, place: int) -> int:
-        """The step that the store has a completion under, as far as that is known yet."""
-        use = (self.first_uses or {}).get(place)
-        return self.made_at if use is None else use.step
-
-    def _parts(self) -> Iterator[Column | HostTokens]:
-        for columns in (self.built_in, self.user, self.dataset, self.reward_inputs, self.stored):
-            yield from columns.values()
-        yield from filter(None, (self.high, self.low))
-        yield from self.tokens
+    def store_names(self, with_text: bool) -> Mapping[str, ColumnKey]:
+        sources = (BUILT_IN, STORED, USER, DATASET)
+        return _names(tuple(self.columns), (*sources, REWARD_INPUT) if with_text else sources)
 
 
-def first_use_mean(first_uses: Mapping[int, Use], name: str) -> Callable[[int], float | None]:
-    return lambda place: (
-        first_uses[place].tokens.mean(name, first_uses[place].sequence) if place in first_uses else None
-    )
+class Reuse(NamedTuple):
+    """Completions that have gone through the loss again. The table looks for the highest KL here too."""
+
+    rollout: RolloutId
+    ids: Sequence[int]
+    kl: Column
 
 
-def _with_scores(cell: Tokens, scores: Mapping[str, np.ndarray]) -> Tokens:
-    """The loss scores only the tokens that the model wrote; the others get NaN."""
-    written = np.ones(len(cell.ids), dtype=bool) if cell.written is None else cell.written
-    if not written.any() or any(len(values) != written.sum() for values in scores.values()):
-        return cell
-    spread = {name: np.full(len(written), np.nan) for name in scores}
-    for name, values in scores.items():
-        spread[name][written] = values
-    return cell._replace(scores=spread)
+#: What a microbatch leaves for the store and the table.
+Finished = Rows | Reuse
+
+
+@lru_cache(256)
+def _names(keys: tuple[ColumnKey, ...], sources: tuple[str, ...]) -> dict[str, ColumnKey]:
+    """A distinct name for each column of these sources. A later source gives way, as ``extra/x`` or ``dataset/x``."""
+    taken = {*RESERVED, *(("evaluation", "prompt_id", "dataset_row") if STORED in sources else ())}
+    names: dict[str, ColumnKey] = {}
+    for source in sources:
+        if source == REWARD_INPUT:
+            taken.add("example_id")
+        for key in keys:
+            name = key[1]
+            if key[0] != source or (source == REWARD_INPUT and (DATASET, name) in keys):
+                continue
+            while source not in (BUILT_IN, STORED) and (name in names or name in taken):
+                name = f"{'extra' if source == USER else 'dataset'}/{name}"
+            names[name] = key
+    return names

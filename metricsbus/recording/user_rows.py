@@ -9,8 +9,10 @@ from torch import Tensor
 
 from metricsbus.observations.batch import Batch
 from metricsbus.recording import values
-from metricsbus.recording.cells import Column, Computed, HostTokens, Listed, Numbers, Tokens
-from metricsbus.recording.rows import Rows
+from metricsbus.recording.cells import Column, Computed, Listed, Numbers, Tokens
+from metricsbus.recording.host_tokens import HostTokens
+from metricsbus.recording.rows import HIGH, LOW, USER, Rows
+from metricsbus.recording.values import copied
 from metricsbus.tensors.devices import send_layout
 from metricsbus.tensors.layout import SequenceLayout
 
@@ -21,14 +23,14 @@ def length(columns: Mapping[str, Any]) -> int:
 
 
 def user_rows(columns: Mapping[str, Any], batch: Batch) -> Rows:
-    rows = Rows(batch.ids, batch.real, user={name: _column(name, given, batch) for name, given in columns.items()})
+    made = {(USER, name): _column(name, given, batch) for name, given in columns.items()}
     if "score" in columns:
         scores, present = values.as_tensor("score", "column", columns["score"])
         if scores.shape not in ((), (batch.size,)):
             raise ValueError(f"samples(): 'score' has shape {list(scores.shape)}; give one number for each example.")
         scores = scores.clone() if present is None else scores.masked_fill(~present, torch.nan)
-        rows.high = rows.low = Numbers(scores.expand(batch.size))
-    return rows
+        made[HIGH] = made[LOW] = Numbers(scores.expand(batch.size))
+    return Rows(batch.ids[: batch.real], made)
 
 
 def _has_rows(column: Any) -> bool:
@@ -50,20 +52,12 @@ def _column(name: str, column: Any, batch: Batch) -> Column:
             if len(column) == batch.size:
                 return _token_column(column, SequenceLayout(column >= 0, batch.size))
     if not _has_rows(column):
-        return Listed([_copied(column)] * batch.size)
+        return Listed([copied(column)] * batch.size)
     if len(column) != batch.size:
         raise ValueError(f"samples(): the column {name!r} has {len(column)} values for {batch.size} examples.")
-    return Numbers(column) if isinstance(column, Tensor) else Listed([_copied(item) for item in column])
+    return Numbers(column) if isinstance(column, Tensor) else Listed([copied(item) for item in column])
 
 
 def _token_column(ids: Tensor, layout: SequenceLayout) -> Column:
     tokens = HostTokens(layout, ids, None)
-    return Computed(lambda place: Tokens((own := tokens.all_ids(place))[own >= 0]), tokens.nbytes)
-
-
-def _copied(item: Any, depth: int = 0) -> Any:
-    if isinstance(item, Tensor):
-        return item.detach().clone()
-    if type(item) is dict and depth < 8:
-        return {key: _copied(value, depth + 1) for key, value in item.items()}
-    return [_copied(value, depth + 1) for value in item] if type(item) is list and depth < 8 else item
+    return Computed(lambda indices: [Tokens(x[x >= 0]) for x in tokens.read("ids", "all", indices)], tokens.nbytes)

@@ -12,6 +12,8 @@ from metricsbus.tensors.devices import float64_device, send
 #: The number of the backward pass that is running, or -1.
 backward_pass = torch._C._current_graph_task_id  # noqa: SLF001
 
+_IMMUTABLE = {str, int, float, bool, type(None)}
+
 
 def as_tensor(key: str, role: str, given: Any) -> tuple[Tensor, Tensor | None]:
     """``given`` without its graph, and where it holds a None, which values are there."""
@@ -105,3 +107,12 @@ def recomputing() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def copied(item: Any, depth: int = 0) -> Any:
+    """Lists, dicts and tensors that their owner may go on to change. Anything else is shared."""
+    if type(item) is dict and depth < 8:
+        return {key: x if type(x) in _IMMUTABLE else copied(x, depth + 1) for key, x in item.items()}
+    if type(item) is list and depth < 8:
+        return [x if type(x) in _IMMUTABLE else copied(x, depth + 1) for x in item]
+    return item.detach().clone() if isinstance(item, Tensor) else item

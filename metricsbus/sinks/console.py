@@ -24,6 +24,7 @@ RANKED_BY = ("reward", "margin", "loss")
 #: The text columns, and the most lines that each may take.
 TEXT_LINES = {"prompt": 2, "completion": 3, "chosen": 2, "rejected": 2}
 VALUE_LINES = 2
+_IDS = ("example_id", "prompt_id", "metricsbus/example_id", "metricsbus/prompt_id")
 _INDENT = 16
 _NARROWEST = 60
 
@@ -48,7 +49,7 @@ def _lines(entry: Entry) -> Iterator[str]:
     for title, row in _picked(entry.samples):
         yield f"  {title}"
         cells = {name: (row[name], lines) for name, lines in TEXT_LINES.items() if row.get(name) is not None}
-        if others := [name for name in columns([row]) if name not in TEXT_LINES and row[name] is not None]:
+        if others := [name for name in columns([row]) if name not in (*TEXT_LINES, *_IDS) and row[name] is not None]:
             cells["values"] = (", ".join(f"{name}: {_short(row[name])}" for name in others), VALUE_LINES)
         for name, (cell, most) in cells.items():
             for number, line in enumerate(_fitted(_one_line(cell), width - _INDENT, most)):
@@ -67,12 +68,12 @@ def _fitted(text: str, width: int, most: int) -> list[str]:
 
 
 def _headline(entry: Entry) -> str:
-    own = {}
+    values = {}
     for logged, value in entry.metrics.items():
         key = entry.key(logged)
         if key.split == entry.split and not key.column and isinstance(value, int | float):
-            own[key.name] = value
-    numbers = [f"{name} {own[name]:.4g}" for name in HEADLINE if name in own][:MAX_HEADLINE]
+            values[key.name] = value
+    numbers = [f"{name} {values[name]:.4g}" for name in HEADLINE if name in values][:MAX_HEADLINE]
     return f"{entry.split} step {entry.step}{': ' * bool(numbers)}{', '.join(numbers)}"
 
 

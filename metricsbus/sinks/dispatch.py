@@ -141,7 +141,7 @@ def _size(entry: Entry) -> int:
     numbers = 4 * len(entry.metrics) + sum(2 * len(histogram["counts"]) for histogram in entry.histograms.values())
     text = sum(len(jpeg) for thumbnails in entry.images for jpeg in thumbnails)
     for row in entry.samples:
-        text += sum(len(cell) for cell in row.values() if isinstance(cell, str))
+        text += sum(map(len, [cell for cell in row.values() if type(cell) is str]))
         views = row.get("tokens")
         numbers += len(row) + sum(len(view) * len(view["text"]) for view in views.values()) if views else len(row)
     return text + 50 * numbers

@@ -13,7 +13,7 @@ _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069
 
 def columns(rows: Rows) -> list[str]:
     """Every column of any row, in the order first seen."""
-    return list(dict.fromkeys(name for row in rows for name in row if name != "tokens"))
+    return list(dict.fromkeys([name for row in rows for name in row if name != "tokens"]))
 
 
 def free_column(name: str, taken: Container[str]) -> str:
@@ -29,6 +29,8 @@ def visible(text: str) -> str:
 def shown(cell: Any) -> str:
     if cell is None:
         return ""
+    if type(cell) is int:
+        return str(cell)
     return f"{cell:.5g}" if isinstance(cell, float) else visible(str(cell))
 
 

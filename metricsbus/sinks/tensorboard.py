@@ -14,8 +14,10 @@ from metricsbus.sinks.base import BesideReporter
 from metricsbus.sinks.names import BOOKKEEPING, tag
 from metricsbus.sinks.tables import Rows, columns, shown, visible
 
-# Up to 72 characters, ending at a space where there is one.
-_SCREEN_LINE = re.compile(r".{1,72}$|.{1,71} |.{72}")
+# Up to 72 characters, ending at a space where there is one. A line's last part has its newline.
+_SCREEN_LINE = re.compile(r".{1,72}(?:\n|\Z)|\n|.{1,71} |.{72}")
+# Mark the end of a cell, and a fold. Visible text has neither.
+_CELL_END, _FOLD = "\0", "\1"
 
 
 class TensorBoardSink(BesideReporter):
@@ -27,6 +29,7 @@ class TensorBoardSink(BesideReporter):
         self._folder: str | None = None
         #: For each group and title, the patterns of the tags that the chart draws.
         self._charts: dict[tuple[str, str], set[str]] = {}
+        self._charted: set[tuple[str, str]] = set()
         self._written: object = None
 
     def write(self, entry: Entry) -> None:
@@ -64,8 +67,10 @@ class TensorBoardSink(BesideReporter):
 
     def _note_charts(self, entry: Entry) -> None:
         for logged, value in entry.metrics.items():
-            key = entry.key(logged)
-            if isinstance(value, int | float) and not BOOKKEEPING.fullmatch(key.name):
+            if (entry.split, logged) in self._charted or not isinstance(value, int | float):
+                continue
+            self._charted.add((entry.split, logged))
+            if not BOOKKEEPING.fullmatch((key := entry.key(logged)).name):
                 name, pattern = visible(key.name.removeprefix("stock/")), re.escape(visible(tag(logged)))
                 if key.column:
                     chart = ("slices", f"{name}/by_{key.column}")
@@ -98,13 +103,18 @@ def _moments(histogram: Mapping[str, Sequence[float]]) -> dict[str, Any]:
 def _table(rows: Rows) -> str:
     """Raw HTML on one line, which TensorBoard's Markdown pass leaves alone."""
     names = columns(rows)
-    head = "".join(f"<th>{_literal(name)}</th>" for name in names)
-    body = ("".join(f"<td><pre>{_literal(row.get(name))}</pre></td>" for name in names) for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(f'<tr>{row}</tr>' for row in body)}</tbody></table>"
+    head = "".join(f"<th>{name}</th>" for name in _literals(names))
+    body = [
+        f"<tr><td><pre>{'</pre></td><td><pre>'.join(_literals(list(map(row.get, names))))}</pre></td></tr>"
+        for row in rows
+    ]
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(body)}</tbody></table>"
 
 
-def _literal(cell: Any) -> str:
+def _literals(cells: Sequence[Any]) -> list[str]:
+    """The cells as HTML, escaped together."""
     # TensorBoard never wraps a <pre> and strips styles, so long lines are folded here. Only <br> is a typed newline.
-    lines = ("&#10;".join(map(html.escape, _SCREEN_LINE.findall(line))) for line in shown(cell).split("\n"))
+    texts = [_FOLD.join(_SCREEN_LINE.findall(text)) if text[72:] else text for text in map(shown, cells)]
+    markup = html.escape(_CELL_END.join(texts)).replace("\n" + _FOLD, "\n").replace(_FOLD, "&#10;")
     # Markdown turns tabs into spaces even in raw HTML.
-    return "<br>".join(lines).replace("\t", "&#9;")
+    return markup.replace("\n", "<br>").replace("\t", "&#9;").split(_CELL_END)

@@ -9,6 +9,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -48,10 +50,12 @@ CONTENT, HUGE = "content", "huge"
 PARTS = ("messages", "environment", "images")
 
 _TYPES = {"text": pa.string(), "float": pa.float64(), "int": pa.int64(), "bool": pa.bool_()}
+_PYTHON_TYPES = {"text": str, "float": float, "int": int, "bool": bool}
+_JSON = json.JSONEncoder(ensure_ascii=False)
 _MAP = pa.map_(pa.string(), pa.string())
 _NOTES_KEY = b"metricsbus"
 
-#: For each cell's name, the kinds of its values and the places where they are.
+#: For each cell's name, the kinds of its values and where they are.
 Notes = dict[str, set[str]]
 
 
@@ -64,51 +68,99 @@ class Tables:
 
 
 def to_tables(examples: Sequence[Example], ids: Sequence[str]) -> Tables:
-    notes: Notes = defaultdict(set)
-    texts: dict[str, tuple[str, str | None]] = {}
-    images: dict[str, bytes] = {}
-    names = {name: _column_name(name) for name in dict.fromkeys(name for one in examples for name in one.cells)}
-    kinds = KNOWN | dict.fromkeys(_reward_columns(names.values()), "float")
-    columns: dict[str, list[Any]] = {name: [None] * len(examples) for name in kinds}
-    maps: dict[str, list[list[tuple[str, str]]]] = {
-        name: [[] for _ in examples] for name in (OTHER, HASHES, STRUCTURES)
-    }
-    for row, example in enumerate(examples):
-        for given, value in example.cells.items():
-            name = names[given]
-            noted = notes[name]
-            if role := example.roles.get(given):
-                noted.add(role)
-            if value is None:
-                continue
-            if isinstance(value, Content):
-                noted.add(CONTENT)
-                noted.update(part for part in PARTS if getattr(value, part))
-                images.update(value.images)
-                value, structure = pack(value)
-                if given in example.from_dataset:
-                    digest = hashlib.blake2b(f"{structure}\n{value}".encode(), digest_size=12).hexdigest()
-                    texts[digest] = value, structure
-                    maps[HASHES][row].append((name, digest))
-                    noted.update(("text", IN_TEXTS))
-                    continue
-                if structure is not None:
-                    maps[STRUCTURES][row].append((name, structure))
-            kind, value = _typed(value, None if role == DATASET else kinds.get(name))
-            noted.add(kind)
-            if kind == kinds.get(name):
-                columns[name][row] = value
-                noted.add(IN_COLUMN)
-            else:
-                maps[OTHER][row].append((name, json.dumps(value, ensure_ascii=False)))
-                noted.add(IN_OTHER)
+    cells = [example.cells for example in examples]
+    names = {name: _column_name(name) for name in dict.fromkeys(chain.from_iterable(cells))}
+    builder = _Builder(examples, KNOWN | dict.fromkeys(_reward_columns(names.values()), "float"))
+    for given, name in names.items():
+        builder.add(given, name, [row[given] if given in row else None for row in cells])  # noqa: SIM401
     arrays = {"example_id": pa.array(ids, pa.string())}
     for name, kind in list(IDENTITY.items())[1:]:
-        values = (getattr(example, name) for example in examples)
-        arrays[name] = pa.array([storable(one) if isinstance(one, str) else one for one in values], _TYPES[kind])
-    arrays |= {name: pa.array(values, _TYPES[kinds[name]]) for name, values in columns.items()}
-    arrays |= {name: pa.array(values, _MAP) for name, values in maps.items()}
-    return Tables(pa.table(arrays, metadata=_metadata(notes)), texts, images)
+        values = list(map(attrgetter(name), examples))
+        arrays[name] = pa.array(_storable_texts(values) if kind == "text" else values, _TYPES[kind])
+    for name, kind in builder.kinds.items():
+        found = builder.columns.get(name)
+        arrays[name] = pa.nulls(len(examples), _TYPES[kind]) if found is None else pa.array(found, _TYPES[kind])
+    arrays |= {name: pa.array(values, _MAP) for name, values in builder.maps.items()}
+    return Tables(pa.table(arrays, metadata=_metadata(builder.notes)), builder.texts, builder.images)
+
+
+class _Builder:
+    """Sorts cells into Parquet columns and maps, one name at a time."""
+
+    def __init__(self, examples: Sequence[Example], kinds: Mapping[str, str]) -> None:
+        self._examples, self.kinds = examples, kinds
+        self.notes: Notes = defaultdict(set)
+        self.texts: dict[str, tuple[str, str | None]] = {}
+        self.images: dict[str, bytes] = {}
+        self.columns: dict[str, list[Any]] = {}
+        self.maps: dict[str, list[list[tuple[str, str]]]] = {
+            name: [[] for _ in examples] for name in (OTHER, HASHES, STRUCTURES)
+        }
+
+    def add(self, given: str, name: str, values: list[Any]) -> None:
+        """``given`` is the name as the examples spell it."""
+        noted, wanted = self.notes[name], self.kinds.get(name)
+        noted.update({one.roles[given] for one in self._examples if given in one.roles and given in one.cells})
+        if Content in map(type, values):
+            values = self._without_contents(given, name, values)
+        if (types := set(map(type, values)) - {type(None)}) and not self._add_alike(name, values, types):
+            for row, value in enumerate(values):
+                if value is not None:
+                    self._add_cell(name, row, *_typed(value, None if DATASET in noted else wanted))
+
+    def _add_alike(self, name: str, values: list[Any], types: set[type]) -> bool:
+        """The usual case: all the values have the type of their Parquet column."""
+        kind = self.kinds.get(name)
+        if kind is None or types != {_PYTHON_TYPES[kind]} or name in self.columns:
+            return False
+        if kind == "int" and max(map(abs, filter(None, values)), default=0) >= 2**63:
+            return False
+        self.columns[name] = _storable_texts(values) if kind == "text" else values
+        self.notes[name].update((kind, IN_COLUMN))
+        return True
+
+    def _add_cell(self, name: str, row: int, kind: str, value: Any) -> None:
+        if kind == self.kinds.get(name):
+            if name not in self.columns:
+                self.columns[name] = [None] * len(self._examples)
+            self.columns[name][row] = value
+            self.notes[name].update((kind, IN_COLUMN))
+        else:
+            self.maps[OTHER][row].append((name, _JSON.encode(value)))
+            self.notes[name].update((kind, IN_OTHER))
+
+    def _without_contents(self, given: str, name: str, values: list[Any]) -> list[Any]:
+        """Each Content as its text, or as None if it comes from the dataset and so is stored apart, by its hash."""
+        noted, keys = self.notes[name], list(map(id, values))
+        contents = {key: value for key, value in zip(keys, values, strict=True) if type(value) is Content}
+        noted.update([CONTENT], [part for part in PARTS if any(map(attrgetter(part), contents.values()))])
+        for images in filter(None, map(attrgetter("images"), contents.values())):
+            self.images.update(images)
+        packed, digests = {key: pack(content) for key, content in contents.items()}, dict[int, str]()
+        plain = values[:]
+        for row, key in enumerate(keys):
+            if key not in packed:
+                continue
+            text, structure = packed[key]
+            if given in self._examples[row].from_dataset:
+                if key not in digests:
+                    digests[key] = hashlib.blake2b(f"{structure}\n{text}".encode(), digest_size=12).hexdigest()
+                    self.texts[digests[key]] = text, structure
+                self.maps[HASHES][row] += [(name, digests[key])]
+                plain[row] = None
+            else:
+                plain[row] = text
+                if structure is not None:
+                    self.maps[STRUCTURES][row] += [(name, structure)]
+        if digests:
+            noted.update(("text", IN_TEXTS))
+        return plain
+
+
+def _storable_texts(values: list[Any]) -> list[Any]:
+    if storable(whole := "".join([value for value in values if type(value) is str])) is whole:
+        return values
+    return [storable(value) if type(value) is str else value for value in values]
 
 
 def _column_name(name: str) -> str:

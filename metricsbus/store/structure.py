@@ -4,7 +4,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from metricsbus.text.content import Content
+import msgspec
+
+from metricsbus.text.content import Content, is_plain_chat
 
 #: A shorter string takes less room than a pointer to it.
 _SHORTEST_POINTED_TO = 16
@@ -12,12 +14,19 @@ _SHORTEST_POINTED_TO = 16
 
 def storable(text: str) -> str:
     """Parquet holds only UTF-8, so a lone surrogate is spelled out as ``\\ud800``."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    if text.isascii():
+        return text
+    spelled = text.encode(errors="backslashreplace").decode()
+    return text if spelled == text else spelled
 
 
 def pack(content: Content) -> tuple[str, str | None]:
     """The text and its structure. Plain text has none."""
     text = storable(content.text)
+    if content.messages is None and not (content.environment or content.images or content.is_json):
+        return text, None
+    if text is content.text and not (content.environment or content.images) and (short := _plain_structure(content)):
+        return text, short
     structure: dict[str, Any] = {}
     if content.messages is not None:
         pointers: list[tuple[list[str | int], int, int]] = []
@@ -55,6 +64,22 @@ def value_of(text: str, structure: str | None) -> Any:
         with suppress(ValueError):
             return json.loads(text)
     return text if content.messages is None else content.messages
+
+
+def _plain_structure(content: Content) -> str | None:
+    """That of a chat whose text is just its ``role: content`` lines, so that no search is needed."""
+    if content.messages is None or not is_plain_chat(content.messages):
+        return None
+    messages, pointers, stop = [], [], -1
+    for number, turn in enumerate(content.messages):
+        line, begin = f"{turn['role']}: {turn['content']}", stop + 1
+        stop = begin + len(line)
+        if content.text[begin:stop] != line:
+            return None
+        if is_long := (size := len(turn["content"])) >= _SHORTEST_POINTED_TO:
+            pointers += [([number, "content"], stop - size, stop)]
+        messages += [turn | {"content": None} if is_long else turn]
+    return msgspec.json.encode({"messages": messages, "pointers": pointers}).decode()
 
 
 def _without_text(

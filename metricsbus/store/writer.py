@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -25,18 +26,23 @@ MAX_QUEUED_BYTES = 256 * 2**20
 FLUSH_SECONDS = 45.0
 #: The longest that a checkpoint, or the end of a call, waits for the disk.
 WAIT_SECONDS = 60.0
-#: Batches wait this long for company. Taken one by one they cost three times as much, and the thread shares the GIL.
+#: Seconds to wait for more batches before writing. One by one they cost three times as much, and we share the GIL.
 GATHER_SECONDS = 2.0
 _GATHER_BYTES = 8 * 2**20
 #: Small batches share an Arrow table of about this size, since making a table costs as much as 40 of its rows.
 _TABLE_BYTES = 2**19
 #: What a waiting batch takes up, however small it is.
-_BYTES_A_BATCH = 1024
+_BYTES_PER_BATCH = 1024
 #: The same for an example, with its numbers.
-_BYTES_A_ROW = 1024
+_BYTES_PER_ROW = 1024
 
 # One count for the process, so that two writers of one attempt never give two batches one number.
 _BATCH_NUMBERS = itertools.count()
+
+
+def next_batch_number() -> int:
+    return next(_BATCH_NUMBERS)
+
 
 Make = Callable[[bool], Sequence[Example]]
 
@@ -59,9 +65,18 @@ class _Flush:
 
 
 class ExampleWriter:
-    def __init__(self, attempt: Attempt, rank: int, ranks: int, *, budget_bytes: int, notices: Notices) -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        rank: int,
+        ranks: int,
+        *,
+        budget_bytes: int,
+        notices: Notices,
+        thread_initializer: Callable[[], None] | None = None,
+    ) -> None:
         """``rank`` and ``ranks`` count the data-parallel shards. ``budget_bytes`` is for the whole run."""
-        self._notices, self._folder = notices, attempt.folder
+        self._notices, self._folder, self._thread_initializer = notices, attempt.folder, thread_initializer
         self._files = _Files(attempt, rank, ranks, budget_bytes)
         self._changed = threading.Condition()
         self._queue: deque[_Batch | _Flush | Event] = deque()
@@ -72,9 +87,12 @@ class ExampleWriter:
         # Even a rank that gets no examples opens its journal, or a reader would take its files for missing.
         self._put(Event(FORMAT, ranks=ranks))
 
-    def add(self, make: Make, rows: int, size: int) -> None:
-        """Queue a batch of ``rows`` examples, which holds ``size`` bytes until ``make(with_text)`` has run."""
-        self._offer(_Batch(next(_BATCH_NUMBERS), make, rows, size + _BYTES_A_BATCH))
+    def add(self, make: Make, rows: int, size: int, number: int | None = None) -> None:
+        """Queue a batch of ``rows`` examples, which holds ``size`` bytes until ``make(with_text)`` has run.
+
+        A caller that needs the examples' ids takes the batch's ``number`` itself. Numbers must rise.
+        """
+        self._offer(_Batch(next_batch_number() if number is None else number, make, rows, size + _BYTES_PER_BATCH))
         self._warn()
 
     def checkpoint(self, step: int, unused: Make | None = None, size: int = 0) -> None:
@@ -82,9 +100,9 @@ class ExampleWriter:
 
         It keeps the ``unused`` ones too. No other run has them, so they are added again if training goes on.
         """
-        number = next(_BATCH_NUMBERS)
+        number = next_batch_number()
         if unused is not None:
-            self._offer(_Batch(number, unused, 0, size + _BYTES_A_BATCH, UNUSED))
+            self._offer(_Batch(number, unused, 0, size + _BYTES_PER_BATCH, UNUSED))
         self._flush(Event(FORMAT, number, checkpoint=step))
 
     def close(self) -> None:
@@ -125,22 +143,25 @@ class ExampleWriter:
     def _put(self, item: _Batch | _Flush | Event) -> None:
         with self._changed:
             self._queue.append(item)
-            if len(self._queue) == 1 or self._is_pressing():
+            if len(self._queue) == 1 or self._is_urgent():
                 self._changed.notify()
             if not self._running:
                 threading.Thread(target=self._work, name="metricsbus-store", daemon=True).start()
                 self._running = True
 
-    def _is_pressing(self) -> bool:
+    def _is_urgent(self) -> bool:
         return not self._queue or not isinstance(self._queue[-1], _Batch) or self._queued_bytes > _GATHER_BYTES
 
     def _work(self) -> None:
+        if self._thread_initializer is not None:
+            with suppress(RuntimeError):  # a device that has failed; training will say so
+                self._thread_initializer()
         due: float | None = None
         while True:
             with self._changed:
                 if not self._queue:
                     self._changed.wait_for(lambda: self._queue, None if due is None else due - time.monotonic())
-                    self._changed.wait_for(self._is_pressing, GATHER_SECONDS)
+                    self._changed.wait_for(self._is_urgent, GATHER_SECONDS)
                 item = self._queue.popleft() if self._queue else None
             if isinstance(item, _Batch):
                 self._files.add(item)
@@ -219,7 +240,7 @@ class _Files:
             if not (examples := batch.make(with_text)):
                 return
             if batch.directory == EXAMPLES:
-                self._made_bytes += sum(map(_rough_size, examples))
+                self._made_bytes += _rough_size(examples)
                 self._made[batch.number] = examples
             else:
                 shard.add({batch.number: examples}, batch.directory)
@@ -292,6 +313,7 @@ class _Files:
             self._shard.merge(closing)
 
 
-def _rough_size(example: Example) -> int:
-    contents = (cell for cell in example.cells.values() if isinstance(cell, Content))
-    return _BYTES_A_ROW + sum(len(cell.text) + sum(map(len, cell.images.values())) for cell in contents)
+def _rough_size(examples: Sequence[Example]) -> int:
+    contents = [cell for example in examples for cell in example.cells.values() if type(cell) is Content]
+    images = [jpeg for cell in contents if cell.images for jpeg in cell.images.values()]
+    return _BYTES_PER_ROW * len(examples) + sum(map(len, [cell.text for cell in contents])) + sum(map(len, images))

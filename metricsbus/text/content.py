@@ -15,6 +15,8 @@ _MEDIA = ("image", "image_url", "video", "audio")
 #: The fields that a chat's media block may have besides its type. With any other, a dict is just data.
 _MEDIA_FIELDS = {"type", "url", "path", "text", *_MEDIA}
 _REASONING = ("reasoning_content", "thinking")
+_PLAIN_FIELDS = {"role", "content"}
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 Span = tuple[int, int]
 
@@ -36,7 +38,7 @@ class Content:
 
     def marked(self) -> str:
         """The text for a table. A chat names its speakers already, so only plain text needs marks."""
-        if self.messages is not None:
+        if self.messages is not None or not self.environment:
             return self.text
         parts, end = [], 0
         for start, stop in self.environment:
@@ -68,13 +70,37 @@ def content_of(value: Any, redact: Callable[[str], str], generated: bool = False
     return Content(whole, data, tuple(spans), images)
 
 
+def is_plain_chat(value: Any) -> bool:
+    """Whether it is a chat of nothing but roles and text, as most are. Those take a short path everywhere."""
+    if type(value) is not list or not value:
+        return False
+    for turn in value:
+        if type(turn) is not dict or {*turn} != _PLAIN_FIELDS or {type(turn["role"]), type(turn["content"])} != {str}:
+            return False
+    return True
+
+
+def plain_content(value: Any, generated: bool = False) -> Content | None:
+    """What ``content_of`` gives if there is nothing to redact. None unless the value is text or a plain chat."""
+    if type(value) is str:
+        return Content(value)
+    if not is_plain_chat(value) or (generated and {turn["role"] for turn in value} != {"assistant"}):
+        return None
+    return Content("\n".join([f"{turn['role']}: {turn['content']}" for turn in value]), list(map(dict, value)))
+
+
 def prompt_id(prompt: Any, images: Any = None) -> str:
     """A hash of the prompt's content and its pictures, before redaction. It is the same in every run."""
-    if images := _listed(images):
+    if images is not None and (images := _listed(images)):
         prompt = [prompt, *images]
     if not isinstance(prompt, str):
-        prompt = json.dumps(_without_nones(_json_data(prompt, str, None)), sort_keys=True)
+        prompt = _SORTED_JSON.encode(prompt if is_plain_chat(prompt) else _without_nones(_json_data(prompt, str, None)))
     return hashlib.blake2b(prompt.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def task_id(row: Mapping[str, Any]) -> str:
+    """The ``prompt_id`` of a dataset's whole row, for a task that its prompt alone does not tell from others."""
+    return prompt_id({"task": row})
 
 
 def with_images(prompt: Any, images: Any) -> Any:
@@ -147,16 +173,25 @@ def is_tool_error(message: Mapping[str, Any]) -> bool:
     return isinstance(result, str) and result.startswith(("Error", "{'error': '", "{'error': \"", '{"error": "'))
 
 
+def calls_in(completion: Any) -> list[ToolCall]:
+    return (
+        []
+        if type(completion) is str or is_plain_chat(completion) or not is_chat(completion)
+        else tool_calls(completion)
+    )
+
+
+def count_turns(completion: Any) -> int:
+    """The assistant's. Plain text is one turn."""
+    if type(completion) is str or not (is_plain_chat(completion) or is_chat(completion)):
+        return 1
+    return [message["role"] for message in completion].count("assistant")
+
+
 def conversation_counts(completion: Any) -> dict[str, int]:
-    """The columns ``turns``, ``tool_calls`` and ``tool_errors``. Plain text is one turn."""
-    if not is_chat(completion):
-        return {"turns": 1, "tool_calls": 0, "tool_errors": 0}
-    calls = tool_calls(completion)
-    return {
-        "turns": sum(message["role"] == "assistant" for message in completion),
-        "tool_calls": len(calls),
-        "tool_errors": sum(call.failed for call in calls),
-    }
+    """The columns ``turns``, ``tool_calls`` and ``tool_errors``."""
+    calls = calls_in(completion)
+    return {"turns": count_turns(completion), "tool_calls": len(calls), "tool_errors": sum(c.failed for c in calls)}
 
 
 def cut(text: str, limit: int) -> str:
@@ -208,7 +243,7 @@ def _without_payload(block: Any) -> Any:
 
 
 def _picture(image: Any, images: dict[str, bytes] | None) -> dict[str, Any]:
-    # In a GIF or a small PNG, the pixels are only places in a palette.
+    # In a GIF or a small PNG, the pixels are only indices into a palette.
     pixels = image.tobytes() + bytes(image.getpalette() or ())
     name = hashlib.blake2b(repr(image.size).encode() + pixels, digest_size=16).hexdigest()
     if images is not None and name not in images:

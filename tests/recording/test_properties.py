@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from metricsbus import Recorder
 from metricsbus.common.notices import Notices
 from metricsbus.observations.batch import Batch
-from metricsbus.recording import exchange, samples, window
+from metricsbus.recording import exchange, sample_buffer, samples, window
 from metricsbus.recording.logs import summarise
+from metricsbus.recording.render import Renderer
 from metricsbus.recording.statistics import Table
 from tests.support.runs import collector_of
 
@@ -101,12 +102,14 @@ def test_the_same_rows_are_chosen_however_they_arrive(scores, limit, seed):
             for ids in filter(None, batches):
                 with collector_of(metrics).about(Batch(ids, len(ids))):
                     metrics.samples(number=ids, score=torch.tensor([scores[ident] for ident in ids]))
-            rows += collector_of(metrics).rows.end_window(0).rows()
+            collector = collector_of(metrics)
+            collector.samples.add(collector.rows.end_call(0))
+            rows += Renderer(None, Notices()).redacted(collector.samples.end_window())
         return [row.cells["number"] for row in samples.final(rows, limit)]
 
     rng, ids = random.Random(seed), list(range(len(scores)))
     whole = chosen([[ids]])
-    with mock.patch.object(samples, "MAX_BATCHES", rng.choice([1, 2, 64])):
+    with mock.patch.object(sample_buffer, "MAX_BATCHES", rng.choice([1, 2, 64])):
         assert chosen([cut(rank, rng) for rank in cut(ids, rng)]) == whole
     assert len(whole) == min(limit, len(ids)) and whole == sorted(whole)
     assert limit == 1 or {min(scores), max(scores)} <= {scores[ident] for ident in whole}

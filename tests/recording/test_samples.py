@@ -1,5 +1,6 @@
 import json
 import statistics
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,9 +13,10 @@ from transformers import PreTrainedTokenizerFast
 from metricsbus import Recorder
 from metricsbus.common.notices import Notices
 from metricsbus.observations.batch import Batch
-from metricsbus.recording import samples
-from metricsbus.recording.cells import Tokens
+from metricsbus.recording.cells import Listed, Tokens
 from metricsbus.recording.render import Renderer
+from metricsbus.recording.rows import BUILT_IN, SCORES, Rows
+from metricsbus.recording.sample_buffer import MAX_BATCHES, SampleBuffer
 from tests.support import tiny
 from tests.support.runs import collector_of, notices
 
@@ -23,7 +25,7 @@ def table(scores, limit, batch=7):
     metrics = Recorder(max_samples=limit)
     for numbers in metrics.track(torch.arange(len(scores)).split(batch)):
         metrics.samples(number=numbers, score=[scores[n] for n in numbers])
-        assert len(collector_of(metrics).rows.samples._waiting) <= samples.MAX_BATCHES
+        assert len(collector_of(metrics).samples) <= MAX_BATCHES + 2 * limit
     return [row["number"] for row in metrics.flush().samples]
 
 
@@ -53,13 +55,13 @@ def test_a_second_call_adds_columns_and_a_repeated_column_adds_rows():
 
 def test_only_kept_rows_are_decoded_and_packs_come_apart():
     tokenizer = tiny.tokenizer()
-    metrics = Recorder(max_samples=2, tokenizer=tokenizer)
+    counted = SimpleNamespace(decode=mock.Mock(wraps=tokenizer.decode), pad_token_id=tiny.PAD)
+    metrics = Recorder(max_samples=2, tokenizer=counted)
     pack = {"input_ids": torch.tensor([[2, 3, 4, 5, 6, 0]]), "position_ids": torch.tensor([[0, 1, 0, 0, 1, 0]])}
     for batch in metrics.track([pack] * 50):
         metrics.samples(text=batch["input_ids"], score=[0, 1, 2])
-    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
-        assert sorted(row["text"] for row in metrics.flush().samples) == ["ab", "de"]
-    assert decode.call_count <= 4  # of 150 rows: the best, the worst, and as many drawn ones as there are places
+    assert sorted(row["text"] for row in metrics.flush().samples) == ["ab", "de"]
+    assert counted.decode.call_count <= 4  # of 150 rows: the best, the worst, and as many drawn ones as there are slots
 
 
 def test_chats_tools_images_and_long_text():
@@ -82,10 +84,12 @@ def test_chats_tools_images_and_long_text():
 
 def viewed(tokenizer, text, redact=None):
     ids = np.array(tokenizer(text)["input_ids"])
-    cell = Tokens(ids, {"logprob": np.full(len(ids), -1.0), "logratio": np.full(len(ids), 2.0)})
-    renderer = Renderer(tokenizer, Notices(), redact)
-    row = samples.Row(samples.Candidate(0, 1, 0, 0.0, 0.0), 0, {"completion": cell})
-    return [row.cells for row in renderer.finished(renderer.redacted([row]))]
+    scores = {"logprob": np.full(len(ids), -1.0), "logratio": np.full(len(ids), 2.0)}
+    renderer, candidates = Renderer(tokenizer, Notices(), redact), SampleBuffer(1)
+    candidates.add(
+        [Rows([0], {(BUILT_IN, "completion"): Listed([Tokens(ids)]), (SCORES, "completion"): Listed([scores])})]
+    )
+    return [row.cells for row in renderer.finished(renderer.redacted(candidates.end_window()))]
 
 
 def test_tokens_that_share_a_character_are_one_piece():
