@@ -11,6 +11,7 @@ from metricsbus.adapters.generic import Generic, inputs_of
 from metricsbus.bus.session import Session
 from metricsbus.bus.trainer_values import TrainerValues
 from metricsbus.collecting.collector import Setup
+from metricsbus.core import parts
 from metricsbus.observations.batch import Batch
 from metricsbus.observations.timing import MICROBATCH
 from metricsbus.recording.loader import Follower
@@ -120,6 +121,7 @@ class Batches:
         weight = 1 if batch is None else batch.real
         try:
             with self._values.microbatch(phase.tally, weight) as stock, collector.clock.span(MICROBATCH):
+                parts.offer_inputs(self._trainer, inputs_of(args, kwargs))
                 result = step(*args, **kwargs)
                 collector.observe_fallbacks()
         finally:
