@@ -10,6 +10,7 @@ import torch
 from metricsbus.collecting.fallbacks import Fallbacks
 from metricsbus.common.notices import Notices
 from metricsbus.measures.declared import DIAGNOSTICS, measure
+from metricsbus.measures.health import EARLY_STEPS, early_stats
 from metricsbus.measures.rollout_rows import GROUP, draws_by_prompt
 from metricsbus.measures.rows import rows_of
 from metricsbus.measures.work import LOSS, TOKEN_LOSS
@@ -137,6 +138,8 @@ class Collector:
         seen = self._with_examples(seen)
         # All of it is worked out before any of it is kept, so that an error leaves nothing half done.
         stats = list(measure(seen, self.setup.diagnostics, self.evaluating))
+        if not self.evaluating and 0 < self.step <= EARLY_STEPS:
+            stats += early_stats(seen, stats, self.step)
         rows = self._rows_of(seen) if self.wants_rows else None
         for stat in stats:
             if stat.name not in self.window.user_keys:

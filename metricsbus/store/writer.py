@@ -310,7 +310,8 @@ class _Files:
 
     def merge(self, closing: bool = False) -> None:
         if self._shard is not None:
-            self._shard.merge(closing)
+            # Merging frees a little room, in which a resumed run would start keeping text again.
+            self._shard.merge(closing and not self._text_stopped)
 
 
 def _rough_size(examples: Sequence[Example]) -> int:
