@@ -10,9 +10,9 @@ from metricsbus.adapters.protocol import Adapter
 from metricsbus.bus import patching
 from metricsbus.bus.session import Session
 from metricsbus.bus.settings import Settings, diagnostics_from, directory_from, names, sinks_from
+from metricsbus.checks.live import thresholds_from
 from metricsbus.collecting.recorder import IDLE, Recorder
 from metricsbus.common.notices import Notices
-from metricsbus.measures.alerts import thresholds_from
 from metricsbus.observations.correct import Correct
 from metricsbus.recording.render import MAX_CHARS
 from metricsbus.sinks.base import Sink

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metricsbus.checks.live import Alerts
 from metricsbus.common.notices import Notices
-from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.declared import all_metrics
 from metricsbus.recording.samples import CANDIDATE, Candidate, Row
 from metricsbus.recording.statistics import Table

@@ -31,7 +31,7 @@ class Outputs:
 
     def reported_by(self, logs: Mapping[str, Any]) -> Result | None:
         """The evaluation that this log reports, if any. It may be the user's own, between a loop and its log."""
-        if self.unlogged is None or not any(str(key).startswith(self.unlogged[0].own.prefix) for key in logs):
+        if self.unlogged is None or not any(str(key).startswith(self.unlogged[0].values.prefix) for key in logs):
             return None
         return self.unlogged[0]
 
@@ -101,7 +101,7 @@ def _entry(step: int, split: str, metrics: Mapping[str, Any], result: Result | N
         for key in logged:
             counts[part.prefix + key] = ours.counts[key]
             exactness[part.prefix + key] = "re-weighted" if key in ours.reweighted else "exact"
-        if part is result.own and part.prefix not in ("", f"{part.split}_"):  # its keys do not spell its split
+        if part is result.values and part.prefix not in ("", f"{part.split}_"):  # its keys do not spell its split
             prefixed = [key for key in (*metrics, *histograms) if key.startswith(part.prefix)]
             named |= {key: Key(part.split, key.removeprefix(part.prefix)) for key in prefixed}
         if part is result.pooled:
@@ -114,7 +114,7 @@ def _entry(step: int, split: str, metrics: Mapping[str, Any], result: Result | N
         named |= {part.prefix + key: Key(part.split, *ours.slices[key]) for key in logged if key in ours.slices}
     return Entry(
         step=step,
-        split=result.own.split,
+        split=result.values.split,
         time=time.time(),
         metrics=metrics,
         counts=counts,

@@ -22,7 +22,7 @@ class SplitValues:
 
 @dataclass
 class Result:
-    own: SplitValues
+    values: SplitValues
     step: int
     #: The number of the evaluation; None in training.
     evaluation: int | None
@@ -40,11 +40,11 @@ class Result:
         return self.evaluation is not None
 
     def parts(self) -> list[SplitValues]:
-        return [self.own] if self.pooled is None else [self.own, self.pooled]
+        return [self.values] if self.pooled is None else [self.values, self.pooled]
 
     def offer(self, logs: MutableMapping[str, Any]) -> None:
         """Add our values under the keys that are still free."""
         values = [(part.prefix + key, value) for part in self.parts() for key, value in part.logs.items()]
-        for key, value in (*values, *((self.own.prefix + key, value) for key, value in self.audit.items())):
+        for key, value in (*values, *((self.values.prefix + key, value) for key, value in self.audit.items())):
             if key not in logs:
                 logs[key] = self.offered[key] = value

@@ -24,11 +24,11 @@ from metricsbus.bus.self_check import SelfCheck
 from metricsbus.bus.settings import Settings
 from metricsbus.bus.trainer_values import TrainerValues, audited
 from metricsbus.bus.weights import WeightSample
+from metricsbus.checks.live import Alerts
 from metricsbus.collecting.collector import Collector
 from metricsbus.collecting.recorder import TrainerRecorder
 from metricsbus.common.notices import Notices
 from metricsbus.common.weight_change import WeightChange, merge_ranks
-from metricsbus.measures.alerts import Alerts
 from metricsbus.measures.work import NEW_TOKENS
 from metricsbus.recording import samples
 from metricsbus.recording.clock import Clock
@@ -231,8 +231,8 @@ class Session:
             result.audit = {**result.audit, "stock/loss": metrics[loss_key]}
         for part in result.parts() if not replaces_loss else ():
             part.logs.drop("loss")
-        if loss_key in metrics and "loss" in result.own.logs:
-            metrics[loss_key] = result.own.logs["loss"]
+        if loss_key in metrics and "loss" in result.values.logs:
+            metrics[loss_key] = result.values.logs["loss"]
         result.offer(metrics)
         self.traits.added_keys |= result.offered.keys()
         self.outputs.unlogged = result, metrics

@@ -157,10 +157,10 @@ class TrainerValues:
             is_the_mean = self._is_the_mean(listed, value)
             if listed.evaluating != result.evaluating:
                 # TRL goes by the model's mode, not by the call. We have this key under the right prefix.
-                if is_the_mean and key in result.own.replacing:
+                if is_the_mean and key in result.values.replacing:
                     self._take_back(logs, logged)
                 continue
-            if logged != result.own.prefix + key:  # TRL says eval_, whatever the call's prefix
+            if logged != result.values.prefix + key:  # TRL says eval_, whatever the call's prefix
                 self._take_back(logs, logged)
             for part in result.parts():
                 target = part.prefix + key

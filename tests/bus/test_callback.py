@@ -41,7 +41,7 @@ def test_every_way_in_and_every_first_call(way, call, tmp_path):
     key, split = {"train": ("x", "train"), "evaluate": ("eval_x", "eval"), "predict": ("test_x", "test")}[call]
     assert (windows(trainer)[0] if call == "train" else result)[key] == 7
     line = lines(tmp_path)[0]
-    assert (line["format"], line["split"], line["metrics"][key], line["counts"][key]) == (2, split, 7, 13)
+    assert (line["format"], line["split"], line["metrics"][key], line["counts"][key]) == (3, split, 7, 13)
 
 
 def test_nothing_is_left_on_the_trainer_and_removing_the_callback_undoes_it(tmp_path):
