@@ -47,14 +47,14 @@ class Fall(NamedTuple):
     errors: float
 
 
-def find_fall(rewards: Series, scale: Scale, errors: float | None = None) -> Fall | None:
-    """By default it takes so many standard errors that a run of this length has them once in 1,000 by chance."""
+def find_fall(rewards: Series, scale: Scale) -> Fall | None:
+    """It takes so many standard errors that a run of this length has them once in 1,000 by chance."""
     if len(rewards) < 2 or scale.high <= scale.low:
         return None
     scaled = rewards.scaled(scale.low, scale.high)
     least = LEAST_FALL * scale.unit / (scale.high - scale.low)
     found, (since, gap, start, stop) = _strongest(scaled, least)
-    if found < (errors or math.sqrt(2 * math.log(1000 * max(rewards.last[-1], 10)))):
+    if found < math.sqrt(2 * math.log(1000 * max(rewards.last[-1], 10))):
         return None
     before, during = rewards[since:gap].mean, rewards[start:stop].mean
     for _ in range(2):

@@ -136,7 +136,10 @@ class StoredExamples:
             means["cut"] = f"({self.examples.text('finish_reason')} = 'length')::DOUBLE"
         for name, value in self.functions.items():
             weight = self.run.rewards[name].weight if name in self.run.rewards else 1.0
-            means |= {f"unscored/{name}": f"({value} IS NULL)::DOUBLE", f"paid/{name}": f"{weight!r} * {value}"}
+            means |= {
+                f"unscored/{name}": f"({value} IS NULL)::DOUBLE",
+                f"paid/{name}": f"{weight!r} * coalesce({value}, 0)",
+            }
         selected = {name: f"avg({value})" for name, value in means.items()} | {"size": "count(*)"}
         if self.examples.ours("reward"):
             # Where each function is normalised by itself, equal totals can have different advantages.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metricsbus.checks.evidence import Evidence, beta_in
-from metricsbus.checks.falls import Fall, find_fall
+from metricsbus.checks.falls import LEAST_FALL, Fall
 from metricsbus.checks.problem import CannotCheck, Check, Problem, steps_before
 from metricsbus.checks.series import Series
 
@@ -39,16 +39,17 @@ def _in_rollouts(evidence: Evidence) -> Problem | None:
     rewards = evidence.need("reward", "the rewards")
     if not {"entropy", "kl", "length"} & evidence.series.keys():
         raise CannotCheck("The run has no record of the policy's entropy, KL or lengths.")
-    if (fall := evidence.reward_fall or _early_fall(evidence, rewards)) is None:
-        return None
-    found = [_shift(evidence, name, fall) for name in ("entropy", "length")]
-    signs = [sign for sign in (*found, _kl(evidence, fall), _gradient(evidence, fall)) if sign is not None]
-    if not signs:
+    fall = evidence.reward_fall
+    signs = _signs(evidence, fall) if fall else []
+    if fall and signs:
+        while_intact = rewards.between(fall.step, min(sign.step for sign in signs) - 1)
+        if len(while_intact) > 2 and fall.before - while_intact.mean > 0.6 * (fall.before - fall.during):
+            return None
+    else:
+        fall, signs = _wrecked_at_once(evidence, rewards)
+    if fall is None:
         return None
     broke = min(sign.step for sign in signs)
-    while_intact = rewards.between(fall.step, broke - 1)
-    if len(while_intact) > 2 and fall.before - while_intact.mean > 0.6 * (fall.before - fall.during):
-        return None
     step = min(broke, fall.step)
     finding = (
         f"updates have wrecked the model: the reward fell from {fall.before:.3g} to {fall.during:.3g}, "
@@ -58,13 +59,26 @@ def _in_rollouts(evidence: Evidence) -> Problem | None:
     return _problem(evidence, step, finding, numbers, "{reward}", fall.until)
 
 
-def _early_fall(evidence: Evidence, rewards: Series) -> Fall | None:
-    """A model that is wrecked at once leaves few prompts to compare with, so a fall to the floor needs less."""
+def _signs(evidence: Evidence, fall: Fall) -> list[Sign]:
+    shifts = [_shift(evidence, name, fall) for name in ("entropy", "length")]
+    return [sign for sign in (*shifts, _kl(evidence, fall), _gradient(evidence, fall)) if sign is not None]
+
+
+def _wrecked_at_once(evidence: Evidence, rewards: Series) -> tuple[Fall | None, list[Sign]]:
+    """That leaves few prompts to compare with. So a less certain fall will do, if the policy broke right with it."""
     scale = evidence.scales["reward"]
-    if not scale.position(rewards[3:].mean) < scale.position(rewards[:3].mean) / 4:
-        return None
-    fall = find_fall(rewards, scale, errors=2.5)
-    return fall if fall and fall.until is None and len(rewards.between(0, fall.step - 1)) <= 3 else None
+    for sound in range(1, min(len(rewards) - 1, 4)):
+        before, after = rewards[:sound], rewards[sound:].head(200)
+        drop, both = before.mean - after.mean, rewards[: sound + len(after)]
+        errors = drop / math.sqrt(max(both.variance, 1e-300) * (1 / before.units + 1 / after.units))
+        is_at_floor = scale.position(after.mean) < scale.position(before.mean) / 4
+        if errors < 1.5 or not (drop >= LEAST_FALL * scale.unit or is_at_floor) or after.units < 4:
+            continue
+        fall = Fall(int(after.first[0]), None, before.mean, after.mean, int(before.first[0]), errors)
+        signs = [sign for sign in _signs(evidence, fall) if sign.step <= after.first[min(2, len(after) - 1)]]
+        if len(signs) >= (1 if is_at_floor and errors > 2.5 else 2):
+            return fall, signs
+    return None, []
 
 
 def _shift(evidence: Evidence, name: str, fall: Fall) -> Sign | None:

@@ -18,7 +18,7 @@ def find(evidence: Evidence) -> Problem | None:
             advice = "a smaller batch with more accumulation, or gradient checkpointing"
     elif ending.state == "dead":
         step = evidence.step + 1
-        finding = f"the process died without an error of its own, and its record ends at step {evidence.step}"
+        finding = f"the process died with no error of its own, some time after step {evidence.step}, the last on record"
         advice = "looking in the job's or the system's log for a time limit, a lack of memory or a lost node"
     else:
         return None

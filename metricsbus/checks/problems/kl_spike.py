@@ -21,7 +21,8 @@ def find(evidence: Evidence) -> Problem | None:
         raise CannotCheck("The run has no KL, which takes a beta above 0.")
     means = kl.means
     for index in np.flatnonzero(means[1:] > _TIMES * np.maximum(means[:-1], _FLOOR)) + 1:
-        usual = float(np.median(means[max(index - HISTORY, 0) : index]))
+        earlier = kl[max(index - HISTORY, 0) : index]
+        usual = max(float(np.median(earlier.means)), earlier.tail(4 * _PROMPTS).mean)
         spike = kl[index:].head(_PROMPTS)
         step, typical = int(spike.first[0]), spike.means.min()
         if evidence.stored is not None:
@@ -34,7 +35,7 @@ def find(evidence: Evidence) -> Problem | None:
             return Problem(
                 "kl_spike",
                 step,
-                f"KL to the reference jumped to {means[index]:.3g} from a recent median of {usual:.3g}",
+                f"KL to the reference jumped to {means[index]:.3g} from {usual:.3g} just before",
                 _ADVICE,
                 {"kl": float(means[index]), "usual": usual},
                 evidence.examples("true", step, step, "{kl} DESC"),

@@ -27,14 +27,15 @@ def find(evidence: Evidence) -> Problem | None:
     zeros = norms[first:]
     surprise = np.array([_surprise(evidence, zeros[index : index + 1]) for index in range(min(len(zeros), 200))])
     if first == 0:
+        is_clear = surprise.sum() >= _MOST_A_LOG or (surprise.any() and _has_frozen_weights(evidence))
         # Some optimizers and back ends log a norm of 0 when they have not worked it out.
-        if not (surprise.sum() >= _MOST_A_LOG or (surprise.any() and _has_frozen_weights(evidence))) or _are_pushed(
-            evidence
-        ):
+        if not is_clear or _are_pushed(evidence):
             return None
-    # The signal may have ended within the first of these logs.
-    elif surprise[int(zeros.first[0] < zeros.last[0]) :].sum() < 1.5 * _MOST_A_LOG:
-        return None
+    else:
+        # Without each step's own groups, the signal may have ended within the first of these logs.
+        is_unsure = evidence.setting.kind == "rollouts" and evidence.stored is None and zeros.first[0] < zeros.last[0]
+        if surprise[int(is_unsure) :].sum() < 1.5 * _MOST_A_LOG:
+            return None
     return _problem(evidence, int(zeros.first[0]), "the gradient's norm is 0 in every log")
 
 

@@ -11,9 +11,9 @@ def find(evidence: Evidence) -> Problem | None:
     if not evidence.setting.has_reference:
         raise CannotCheck("The run has no reference model.")
     gap = evidence.need("reference_gap", "the pairs of its first step").mean
-    is_half = evidence.setting.dtype in ("bfloat16", "float16") or any(map(evidence.arg, ("bf16", "fp16", "tf32")))
-    # Under LoRA the trainable weights may be float32 while the frozen ones are not.
-    if gap <= (_HALF_PRECISION if is_half or _may_hide_half_precision(evidence) else _FULL_PRECISION):
+    is_half = evidence.setting.dtype != "float32" or any(map(evidence.arg, ("bf16", "fp16", "tf32")))
+    # Log-probs that were worked out beforehand, in other batches, round differently in a frozen half-precision model.
+    if gap <= (_HALF_PRECISION if is_half or evidence.arg("precompute_ref_log_probs") else _FULL_PRECISION):
         return None
     advice = "the policy's own starting weights as the reference, or ref_model=None"
     if evidence.arg("precompute_ref_log_probs"):
@@ -29,11 +29,6 @@ def find(evidence: Evidence) -> Problem | None:
         evidence.examples("true", 1, 1, "abs({chosen_reward}) DESC"),
         explains=("chosen_falling", "length_bias"),
     )
-
-
-def _may_hide_half_precision(evidence: Evidence) -> bool:
-    """Only log-probs that were worked out apart, in other batches, can round differently."""
-    return bool(evidence.arg("precompute_ref_log_probs")) or evidence.setting.dtype is None
 
 
 CHECK = Check("reference_differs", find, ("pairs",))

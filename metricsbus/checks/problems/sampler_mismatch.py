@@ -1,7 +1,7 @@
 """The sampler's log-probs are not the trainer's, so the updates are off-policy or their weight is thrown away."""
 
 from metricsbus.checks.evidence import Evidence
-from metricsbus.checks.problem import Check, Problem, Threshold
+from metricsbus.checks.problem import CannotCheck, Check, Problem, Threshold
 from metricsbus.checks.recent import PATIENCE, Log, RecentLogs
 from metricsbus.checks.series import Series, best_run
 
@@ -16,7 +16,7 @@ def find(evidence: Evidence) -> Problem | None:
     if not len(waste):
         waste = evidence.get("sampler_weight").scaled(1, 0)
     if not len(kl) and not len(waste):
-        evidence.need("sampler_kl", "a sampler's log-probs, which only a separate sampler such as vLLM gives")
+        raise CannotCheck("The run has no log-probs from a separate sampler, such as vLLM.")
     if len(high := _above(kl, _KL)):
         finding = f"the sampler's log-probs differ from the trainer's by a KL of {high.mean:.3g} a token"
         advice, numbers, series = _ADVICE, {"kl": high.mean}, kl

@@ -9,7 +9,7 @@ from metricsbus.checks.series import high_stretch
 from metricsbus.checks.stored import literal
 
 #: A share of cut completions that is only a few long ones, and the least that is a problem.
-_USUAL, _LEAST = 0.1, 0.25
+_USUAL, _LEAST = 0.1, 0.2
 _RISEN = "reading the cut completions: if they ramble, make sure that length does not pay; if not, raise the length cap"
 
 
@@ -40,7 +40,7 @@ def find(evidence: Evidence) -> Problem | None:
 
 
 def _never_ending(evidence: Evidence, at_cap: str, share: float) -> tuple[str, str]:
-    finding = f"{'no' if share == 1 else 'almost no'} completion ever ends: {share:.0%} are cut off {at_cap}"
+    finding = f"{'no' if share == 1 else 'almost no'} completion ever ends: {share:.1%} are cut off {at_cap}"
     tokenizer, model = (evidence.setting.end_tokens.get(name) for name in ("tokenizer", "model"))
     if model and tokenizer not in model:
         finding += f", and the tokenizer's end token ({tokenizer}) is not the model's ({', '.join(map(str, model))})"
