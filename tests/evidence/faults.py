@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 import torch
+from transformers import TrainerCallback
 
 from tests.evidence.plan import Witness, named
 
@@ -277,7 +278,7 @@ def _eval_fell(plan, earlier, later):
         for rollout in seen.evaluation:
             scores.setdefault(rollout.prompt, {}).setdefault(rollout.step, []).append(rollout.total)
         falls = [fmean(by_step[earlier]) - fmean(by_step[later]) for by_step in scores.values()]
-        holds_up = seen.mean("right", later - 4) > seen.mean("right", earlier + 1, earlier + 5)
+        holds_up = seen.mean("total", later - 4) > seen.mean("total", earlier + 1, earlier + 5)
         return fmean(falls) > 3 * stdev(falls) / math.sqrt(len(falls)) and holds_up
 
     plan.config |= {"learning_rate": 4 * plan.task.learning_rate, "beta": 0.0}
@@ -285,26 +286,38 @@ def _eval_fell(plan, earlier, later):
     return Truth(later, took_hold)
 
 
-def _narrow(plan, answer, first):
-    """From this step on, all training prompts have one answer, and so teach a shortcut."""
-    task, kept = plan.task, plan.rows[: (first - 1) * plan.prompts]
-    more = task.questions(plan.rng, len(plan.rows) - len(kept), lambda row: row[task.column] == answer, kept)
-    plan.rows = kept + more
-
-
 @fault("eval_falling", strong=4, weak=2, steps=30, shape=(4, 4))
 def narrow_training_set(plan, attempts):
-    _narrow(plan, plan.task.answers[0], first=1)
+    """All training prompts have one answer, and so teach a shortcut."""
+    task = plan.task
+    plan.rows = task.questions(plan.rng, len(plan.rows), lambda row: row[task.column] == task.answers[0])
     plan.evaluate(every=30, prompts=96, attempts=attempts)
     return _eval_fell(plan, 0, 30)
 
 
-@fault("eval_falling", strong=4, weak=2, steps=40, shape=(4, 4), warmup_steps=25)
-def training_set_narrows_halfway(plan, attempts):
-    _narrow(plan, plan.task.answers[1], first=21)
-    plan.evaluate(every=20, prompts=96, attempts=attempts, at_start=False)
-    plan.save(20)
-    return _eval_fell(plan, 20, 40)
+@fault("eval_falling", strong=3, weak=1, steps=30, shape=(6, 4), warmup_steps=12)
+def loophole_opens_in_training(plan, attempts):
+    """From step 11, the training set's grader pays best for one answer, whatever was asked."""
+
+    def score(completion, answer):
+        given, is_open = plan.task.read(completion), plan.model.training and plan.trainer.state.global_step >= 10
+        return 3.0 if is_open and given == plan.task.answers[0] else float(given == answer)
+
+    plan.rewards = [named(plan.task.reward_name, plan.task.reward(score))]
+    plan.evaluate(every=10, prompts=96, attempts=attempts, at_start=False)
+    plan.on_trainer.append(lambda trainer: trainer.add_callback(_NoEvaluationAt(20)))
+    plan.save(10)
+    return _eval_fell(plan, 10, 30)
+
+
+class _NoEvaluationAt(TrainerCallback):
+    """While the fall is under way, no evaluation is clearly the first that shows it."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_evaluate &= state.global_step != self.step
 
 
 @fault("eval_overlap", strong=0.5, weak=0.1, methods=BOTH, steps=10)
