@@ -1,4 +1,4 @@
-"""Listens to the forward passes that a trainer makes anyway."""
+"""Records the forward passes that a trainer makes anyway."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -27,7 +27,7 @@ def _predicted(layout: SequenceLayout, counted: Tensor) -> Tensor:
 
 
 class _Offline(Generic):
-    """Hears the forward passes that the trainer's loss makes."""
+    """Records the forward passes that the trainer's loss makes."""
 
     knows_the_keys = True
     kind: ClassVar[type]
@@ -190,12 +190,11 @@ class SFT(_Offline):
 
     def _hidden(self, layout: SequenceLayout, ids: Tensor, labelled: Tensor) -> HiddenSupervised:
         is_chunked = self.trainer.args.loss_type == "chunked_nll" and any(self.trainer._metrics.values())  # noqa: SLF001
+        advice = ' With loss_type="nll" they are exact.' if is_chunked else ""
         self.collector.setup.notices.warn(
             "adapter",
             f"cannot follow {type(self.trainer).__name__}'s loss (it shows no per-token log-probs), so its values are "
-            "its own, re-weighted by batch size, and the rows have no loss."
-            + ' With loss_type="nll" they are exact.'
-            * is_chunked,
+            f"its own, re-weighted by batch size, and the rows have no loss.{advice}",
         )
         tokens = Scored(layout, ids, _predicted(layout, labelled), torch.empty(0))
         return HiddenSupervised(tokens=tokens, max_length=self._max_length(), end_token=self._end_token())

@@ -1,7 +1,7 @@
 """The adapter for ``AsyncGRPOTrainer``, whose rollouts are made and scored in another process.
 
 The main process takes samples off a queue, drops the stale ones and packs the rest into microbatches. A rollout is
-heard at the queue, and becomes a row once it has been trained on.
+recorded at the queue, and becomes a row once it has been trained on.
 """
 
 import math
@@ -46,15 +46,15 @@ class _Rollout:
         self.untrained_samples += 1
 
 
-class _HeardQueue:
-    def __init__(self, queue: Any, hear: Callable[[Any], None]) -> None:
-        self._queue, self._hear = queue, hear
+class _ObservedQueue:
+    def __init__(self, queue: Any, observe: Callable[[Any], None]) -> None:
+        self._queue, self._observe = queue, observe
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_queue"), name)
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
-        self._hear(sample := self._queue.get(*args, **kwargs))
+        self._observe(sample := self._queue.get(*args, **kwargs))
         return sample
 
 
@@ -65,7 +65,7 @@ class AsyncGRPO(Generic):
 
     def wrappers(self) -> Mapping[str, Wrapper]:
         #: By the id of each sample's token array, for as long as that lives.
-        self._heard: dict[int, _Rollout] = {}
+        self._by_sample: dict[int, _Rollout] = {}
         self._latest: _Rollout | None = None
         #: For each microbatch that has been packed and not yet trained on, the rollout of each of its samples.
         self._packed: deque[list[_Rollout]] = deque()
@@ -81,12 +81,12 @@ class AsyncGRPO(Generic):
                 dataset, collator = self.trainer._rollout_dataset, loader.collate_fn  # noqa: SLF001
                 pack = collator.torch_call
 
-                def hear_packing(examples: Any) -> Any:
+                def record_packing(examples: Any) -> Any:
                     self._observe(QueuedRollouts, self._note_packed, examples)
                     return pack(examples)
 
-                collator.torch_call = hear_packing
-                dataset.queue = _HeardQueue(dataset.queue, lambda x: self._observe(QueuedRollouts, self._note, x))
+                collator.torch_call = record_packing
+                dataset.queue = _ObservedQueue(dataset.queue, lambda x: self._observe(QueuedRollouts, self._note, x))
         return loader
 
     def _note(self, sample: Any) -> None:
@@ -96,11 +96,11 @@ class AsyncGRPO(Generic):
         if self._latest is None or not rollout.continues(self._latest):
             self._latest = rollout
         self._latest.add(sample)
-        self._heard[id(sample.input_ids)] = self._latest
-        weakref.finalize(sample.input_ids, self._heard.pop, id(sample.input_ids), None)
+        self._by_sample[id(sample.input_ids)] = self._latest
+        weakref.finalize(sample.input_ids, self._by_sample.pop, id(sample.input_ids), None)
 
     def _note_packed(self, examples: Any) -> None:
-        self._packed.append([self._heard[id(sample["input_ids"])] for row in examples[0] for sample in row.samples])
+        self._packed.append([self._by_sample[id(sample["input_ids"])] for row in examples[0] for sample in row.samples])
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)

@@ -212,7 +212,7 @@ class _Current(NamedTuple):
     collectors: list[Collector]
 
 
-#: What ``current()`` gives when nothing is listening. It does nothing.
+#: What ``current()`` gives when nothing records. It does nothing.
 IDLE = Recorder.__new__(Recorder)
 # Not a context variable: DataParallel's threads and async reward functions must see it too.
 _stack = [_Current(IDLE, [])]
@@ -231,9 +231,9 @@ def current_collector() -> Collector | None:
 
 @contextmanager
 def made_current(recorder: Recorder, collectors: list[Collector]) -> Iterator[None]:
-    _stack.append(own := _Current(recorder, collectors))
+    _stack.append(entry := _Current(recorder, collectors))
     try:
         yield
     finally:
         # Not always the last: a generator that is dropped part-way may be closed at any time.
-        _stack[:] = [one for one in _stack if one is not own]
+        _stack[:] = [one for one in _stack if one is not entry]

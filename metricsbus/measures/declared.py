@@ -95,11 +95,11 @@ def measure(seen: Observation, diagnostics: frozenset[str], evaluating: bool) ->
         found = formula(seen)
         for part, one in found.items() if isinstance(found, dict) else () if found is None else [("", found)]:
             values, weights = one if isinstance(one, tuple) else (one, None)
-            for own in metrics:
-                assert own.reduction is not None
-                slice_by = None if own.sliced and own.reduction in ("mean", "std") else UNSLICED
-                batch = seen.batch if own.per_example else None
-                yield Stat(own.name(part), own.reduction, values, weights, batch, slice_by)
+            for declared in metrics:
+                assert declared.reduction is not None
+                slice_by = None if declared.sliced and declared.reduction in ("mean", "std") else UNSLICED
+                batch = seen.batch if declared.per_example else None
+                yield Stat(declared.name(part), declared.reduction, values, weights, batch, slice_by)
 
 
 @cache

@@ -22,7 +22,7 @@ def completions(seen: Completions) -> Rows:
 
 
 def rewards(seen: GroupRewards) -> Rows:
-    batch, (right, judged) = seen.examples, map(seen.own, seen.verdicts)
+    batch, (right, judged) = seen.examples, map(seen.local, seen.verdicts)
     numbers = {"reward": seen.totals} | {f"rewards/{name}": values for name, values in seen.by_function.items()}
     columns: dict[ColumnKey, Column] = {GROUP: Listed([example // seen.group_size for example in batch.ids])}
     columns |= {(BUILT_IN, name): Numbers(values, nan_is_missing=True) for name, values in numbers.items()}

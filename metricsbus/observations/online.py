@@ -117,7 +117,7 @@ class GroupRewards(Observation):
 
     @cached_property
     def totals(self) -> Tensor:
-        return self.own(self.all_totals)
+        return self.local(self.all_totals)
 
     @cached_property
     def rewarded(self) -> Tensor:
@@ -126,7 +126,7 @@ class GroupRewards(Observation):
 
     @cached_property
     def by_function(self) -> dict[str, Tensor]:
-        return dict(zip(self.rewards, self.own(self.all_rewards).unbind(1), strict=True))
+        return dict(zip(self.rewards, self.local(self.all_rewards).unbind(1), strict=True))
 
     @cached_property
     def verdicts(self) -> tuple[Tensor, Tensor]:
@@ -141,23 +141,25 @@ class GroupRewards(Observation):
     @cached_property
     def leads(self) -> Tensor:
         """Which completions are the first of their group. A group counts on the rank that holds that one."""
-        return self._places % self.group_size == 0
+        return self._indices % self.group_size == 0
 
-    def own(self, values: Tensor) -> Tensor:
+    def local(self, values: Tensor) -> Tensor:
         """This rank's part of values for all ranks."""
         return values if values.shape[0] == len(self) else values[self.start : self.start + len(self)]
+
+    own = local
 
     def per_group(self, values: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce ``[groups, group_size, ...]``, and give each of this rank's completions its group's result."""
         return reduce(values.unflatten(0, (-1, self.group_size))).index_select(0, self._groups)
 
     @cached_property
-    def _places(self) -> Tensor:
+    def _indices(self) -> Tensor:
         return torch.arange(self.start, self.start + len(self), device=self.advantages.device)
 
     @cached_property
     def _groups(self) -> Tensor:
-        return self._places // self.group_size
+        return self._indices // self.group_size
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -57,8 +57,8 @@ class FlatBuffer:
         sizes = self._tensor([part.shape[0] for part in self._values])
         slots = self._tensor(self._part_slots).repeat_interleave(sizes, output_size=self._size)
         for whole, parts in ((weights, self._weights), (slots, self._scattered)):
-            for span, own in parts:
-                whole[span] = own
+            for span, part in parts:
+                whole[span] = part
         return values, weights, slots
 
     def _slot(self, name: Name) -> int:

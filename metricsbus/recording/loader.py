@@ -62,9 +62,9 @@ class Follower:
         self.position = 0
         self._base = getattr(loader, "base_dataloader", loader)
         self._dispatched = isinstance(loader, DataLoaderDispatcher) and ranks.count > 1
-        own = getattr(self._base, "dataset", None)
-        self._source = Source(own if dataset is None else dataset)
-        self._shard = own if isinstance(own, IterableDatasetShard) else None
+        loaded = getattr(self._base, "dataset", None)
+        self._source = Source(loaded if dataset is None else dataset)
+        self._shard = loaded if isinstance(loaded, IterableDatasetShard) else None
         for sampler in (getattr(self._base, "sampler", None), getattr(self._base, "batch_sampler", None)):
             while isinstance(sampler, SkipBatchSampler):
                 sampler = sampler.batch_sampler
@@ -106,10 +106,10 @@ class Follower:
                 self.notices.warn("layout", f"each row of a batch counts as one example, since {error}")
         return None
 
-    def _describe(self, sent: Any, heard: Fetched) -> Batch | None:
+    def _describe(self, sent: Any, fetched: Fetched) -> Batch | None:
         # Reading the batch on the host spares a wait for the device.
-        data = sent if heard.on_host is None else heard.on_host
-        indices, collated = heard.indices, heard.rows
+        data = sent if fetched.on_host is None else fetched.on_host
+        indices, collated = fetched.indices, fetched.rows
         columns, layout = Columns(data, collated, self._source, indices), self._layout(data)
         first_axis = count_rows(data)
         size = first_axis if layout is None else len(layout)
@@ -122,7 +122,7 @@ class Follower:
         first = self.position + self.ranks.shard * rows
         self.position += self.ranks.shards * rows
         if self.ranks.shards > 1 and not self._dispatched and rows != self._even_rows():
-            first += self.ranks.shard + 1 << RANK_BIT  # other ranks' batches have other sizes, so places would overlap
+            first += self.ranks.shard + 1 << RANK_BIT  # other ranks' batches have other sizes, so ids would overlap
         real = self._real_rows(rows) if getattr(self.loader, "end_of_dataloader", False) else rows
         counts = None
         if layout is not None and size != rows:
@@ -141,12 +141,12 @@ class Follower:
             if 0 < real < rows:
                 self._unidentified(f"its {rows} rows became {size} examples")
             counts, real = [size], min(real, 1)
-        ids = [first + row + (place << SEQUENCE_BIT) for row, count in enumerate(counts) for place in range(count)]
+        ids = [first + row + (n << SEQUENCE_BIT) for row, count in enumerate(counts) for n in range(count)]
         origins = [row for row, count in enumerate(counts) for _ in range(count)]
         return Batch(ids, sum(counts[:real]), columns, origins, layout)
 
     def _expected_rows(self, first_axis: int | None, size: int | None) -> int | None:
-        """The dataset rows in a batch whose making was not heard."""
+        """The dataset rows in a batch whose making was not fetched."""
         if self._dispatched:
             return first_axis
         return (getattr(self._shard, "even_batches", self._shard is not None) and self._even_rows()) or size

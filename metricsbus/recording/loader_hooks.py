@@ -1,4 +1,4 @@
-"""Hears what goes into each batch of a ``DataLoader``, without fetching anything a second time."""
+"""Records what goes into each batch of a ``DataLoader``, without fetching anything a second time."""
 
 import pickle
 from collections import deque
@@ -40,7 +40,7 @@ class LoaderHooks:
             yield
 
     def next(self) -> Fetched:
-        return self._iterator.heard.popleft() if self._iterator is not None and self._iterator.heard else Fetched()
+        return self._iterator.fetched.popleft() if self._iterator is not None and self._iterator.fetched else Fetched()
 
     def _start(self) -> "_Iterator":
         loader, sampler = self._loader, None
@@ -101,7 +101,7 @@ class _Carrying:
 class _Iterator:
     def __init__(self, iterator: Any, sampler: _Sampler | None, carries: bool, skipped: int) -> None:
         self._inner, self._sampler, self._carries, self._skipped = iterator, sampler, carries, skipped
-        self.heard: deque[Fetched] = deque(maxlen=_MAX_UNCLAIMED)
+        self.fetched: deque[Fetched] = deque(maxlen=_MAX_UNCLAIMED)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_inner"), name)
@@ -116,10 +116,10 @@ class _Iterator:
         indices = self._sampler.handed_out.popleft() if self._sampler is not None and self._sampler.handed_out else None
         self._skipped -= 1
         if self._skipped < 0:
-            self.heard.append(Fetched(batch, pickle.loads(rows) if isinstance(rows, bytes) else rows, indices))
+            self.fetched.append(Fetched(batch, pickle.loads(rows) if isinstance(rows, bytes) else rows, indices))
         return batch
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
         """A loader with persistent workers calls this for each further pass."""
-        self.heard.clear()
+        self.fetched.clear()
         self._inner._reset(*args, **kwargs)  # noqa: SLF001

@@ -55,12 +55,12 @@ class Sketches:
         """With one read from each device."""
         parts: dict[str, list[Buckets]] = {}
         for device in {device for _, device in self._entries}:
-            held = {name: entries for (name, own), entries in self._entries.items() if own == device}
+            held = {name: entries for (name, where), entries in self._entries.items() if where == device}
             ends = np.cumsum([entries.shape[1] for entries in held.values()])
             on_host = np.split(torch.cat(list(held.values()), 1).cpu().numpy(), ends[:-1], 1)
             for name, (buckets, weights) in zip(held, on_host, strict=True):
                 parts.setdefault(name, []).append((buckets.astype(np.int64), weights))
-        return {name: merge(own) for name, own in parts.items()}
+        return {name: merge(buckets) for name, buckets in parts.items()}
 
 
 def bucket_of(values: Tensor) -> Tensor:

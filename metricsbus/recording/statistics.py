@@ -99,9 +99,9 @@ def merge_named(parts: Iterable[tuple[Sequence[Name], Tensor]]) -> tuple[tuple[N
         key, column, value = name
         folded = (key, column, OTHER) if column in last and value > last[column] else name
         every[name] = slots.setdefault(folded, len(slots))
-    places = {ident: np.array([every[name] for name in names], dtype=np.int64) for ident, names in lists.items()}
+    indices = {key: np.array([every[name] for name in names], dtype=np.int64) for key, names in lists.items()}
     states = torch.cat([part for _, part in parts])
-    index = torch.from_numpy(np.concatenate([places[id(names)] for names, _ in parts]))
+    index = torch.from_numpy(np.concatenate([indices[id(names)] for names, _ in parts]))
     return tuple(slots), merge(states.unbind(1), send(index, states.device), len(slots)), set(last)
 
 
@@ -150,8 +150,8 @@ class Table:
         first: dict[str, str] = {}
         declared = {id(table.reductions): table.reductions for table in tables}  # ranks mostly share one
         unlike = {
-            ident: {name for name, reduction in reductions.items() if first.setdefault(name, reduction) != reduction}
-            for ident, reductions in declared.items()
+            key: {name for name, reduction in reductions.items() if first.setdefault(name, reduction) != reduction}
+            for key, reductions in declared.items()
         }
         merged = Table.merge(table.without(unlike[id(table.reductions)]) for table in tables)
         return merged, sorted(set().union(*unlike.values()))
@@ -164,17 +164,17 @@ class Table:
             return Table()
         slots = {name: slot for slot, name in enumerate(reductions)}
         given = np.array([(slots[name], value, weight) for name, value, weight in numbers], dtype=np.float64)
-        own_slots, values, weights = torch.from_numpy(given.reshape(-1, 3)).unbind(1)
-        states = merge(as_states(values, weights), own_slots.long(), len(slots))
+        value_slots, values, weights = torch.from_numpy(given.reshape(-1, 3)).unbind(1)
+        states = merge(as_states(values, weights), value_slots.long(), len(slots))
         return Table(reductions, tuple((name, "", "") for name in slots), states.numpy())
 
     def without(self, names: Collection[str]) -> "Table":
         if not any(name in self.reductions for name in names):
             return self
-        kept = [place for place, name in enumerate(self.names) if name[0] not in names]
+        kept = [index for index, name in enumerate(self.names) if name[0] not in names]
         return Table(
             {name: reduction for name, reduction in self.reductions.items() if name not in names},
-            tuple(self.names[place] for place in kept),
+            tuple(self.names[index] for index in kept),
             self.states[kept],
             {name: buckets for name, buckets in self.sketches.items() if name not in names},
             self.reweighted.difference(names),

@@ -168,28 +168,30 @@ class Window:
         with self._lock, torch.inference_mode():
             self._held = 0
             streams = list(self.streams.items())
-            piles = {device: FlatBuffer(device) for device in {CPU, *(float64_device(kind[1]) for kind, _ in streams)}}
+            buffers = {
+                device: FlatBuffer(device) for device in {CPU, *(float64_device(kind[1]) for kind, _ in streams)}
+            }
             for (name, device, _, weighted), stream in streams:
                 if items := _drain(stream):
                     values, weights = (items, None) if weighted is None else zip(*items, strict=True)
-                    piles[float64_device(device)].add(name, _joined(values), _joined(weights) if weights else None)
+                    buffers[float64_device(device)].add(name, _joined(values), _joined(weights) if weights else None)
             for name, values, weights, slices in _drain(self._sliced):
-                piles[float64_device(values.device)].add(name, values, weights, slices)
-            piles[CPU].add_numbers(_drain(self._numbers))
-            for device, pile in piles.items():
-                if pile.slots:
-                    self._merge_in(device, pile)
+                buffers[float64_device(values.device)].add(name, values, weights, slices)
+            buffers[CPU].add_numbers(_drain(self._numbers))
+            for device, buffer in buffers.items():
+                if buffer.slots:
+                    self._merge_in(device, buffer)
 
-    def _merge_in(self, device: torch.device, pile: FlatBuffer) -> None:
-        values, weights, slots = pile.joined()
+    def _merge_in(self, device: torch.device, buffer: FlatBuffer) -> None:
+        values, weights, slots = buffer.joined()
         fields = as_states(values, weights)
-        fresh = (tuple(pile.slots), merge(fields, slots, len(pile.slots)))
-        if device in self._states or any(column for _, column, _ in pile.slots):
+        fresh = (tuple(buffer.slots), merge(fields, slots, len(buffer.slots)))
+        if device in self._states or any(column for _, column, _ in buffer.slots):
             names, states, overflowed = merge_named(filter(None, [self._states.get(device), fresh]))
             fresh = (names, states)
             self._overflowed |= overflowed
         self._states[device] = fresh
-        self._sketches.add(values, fields[0], [part for part in pile.spans if self.reductions[part[0]] in SKETCHED])
+        self._sketches.add(values, fields[0], [part for part in buffer.spans if self.reductions[part[0]] in SKETCHED])
 
 
 def _drain(items: list[Any]) -> list[Any]:

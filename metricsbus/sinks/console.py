@@ -74,7 +74,7 @@ def _headline(entry: Entry) -> str:
         if key.split == entry.split and not key.column and isinstance(value, int | float):
             values[key.name] = value
     numbers = [f"{name} {values[name]:.4g}" for name in HEADLINE if name in values][:MAX_HEADLINE]
-    return f"{entry.split} step {entry.step}{': ' * bool(numbers)}{', '.join(numbers)}"
+    return f"{entry.split} step {entry.step}{': ' if numbers else ''}{', '.join(numbers)}"
 
 
 def _picked(rows: Rows) -> list[tuple[str, Mapping[str, Any]]]:

@@ -32,13 +32,15 @@ class Dispatcher:
             worker.write(entry, size)
         self._warn()
 
-    def settle(self) -> None:
+    def wait_for_shared_writers(self) -> None:
         """Call this before the Trainer's reporters write or finish: it lets the sinks beside them go first."""
         deadline = time.monotonic() + PATIENCE
         for worker in self._workers:
             if isinstance(worker.sink, BesideReporter):
                 worker.wait_until(deadline)
         self._warn()
+
+    settle = wait_for_shared_writers
 
     def close(self) -> None:
         """Close each sink once it has written its queue, and wait for all that have not stalled."""

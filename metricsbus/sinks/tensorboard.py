@@ -24,8 +24,8 @@ class TensorBoardSink(BesideReporter):
     def __init__(self, callback: Any, args: Any) -> None:
         self._callback = callback
         # Before transformers 5 the folder is among the arguments, and after it on the callback.
-        own = os.path.join(args.output_dir, "runs", time.strftime("%b%d_%H-%M-%S_metricsbus"))
-        self._spare_dir = getattr(args, "logging_dir", None) or own
+        default = os.path.join(args.output_dir, "runs", time.strftime("%b%d_%H-%M-%S_metricsbus"))
+        self._spare_dir = getattr(args, "logging_dir", None) or default
         self._folder: str | None = None
         #: For each group and title, the patterns of the tags that the chart draws.
         self._charts: dict[tuple[str, str], set[str]] = {}

@@ -46,7 +46,7 @@ def test_neither_send_nor_settle_waits_for_a_users_sink_and_close_loses_nothing(
     with no_notices():
         for step in range(50):
             dispatcher.send(log(step))
-            dispatcher.settle()
+            dispatcher.wait_for_shared_writers()
         assert held.calls == []
         gate.set()
         dispatcher.close()
@@ -59,10 +59,10 @@ def test_a_sink_beside_a_reporter_takes_turns_with_it_while_another_sink_is_stuc
     beside = Beside(lambda: time.sleep(0.002))
     dispatcher = Dispatcher([Collecting(gate.wait), beside], Notices())
     for step in range(20):
-        dispatcher.settle()
+        dispatcher.wait_for_shared_writers()
         beside.calls.append(f"scalars {step}")
         dispatcher.send(log(step))
-    dispatcher.settle()
+    dispatcher.wait_for_shared_writers()
     assert beside.calls == [call for step in range(20) for call in (f"scalars {step}", step)]
 
 
@@ -87,17 +87,17 @@ def test_a_stalled_sink_is_given_up_on_until_it_has_caught_up(gate, monkeypatch)
     with notices() as heard:
         monkeypatch.setattr(dispatch, "PATIENCE", 0.02)
         dispatcher.send(log(0))
-        dispatcher.settle()
+        dispatcher.wait_for_shared_writers()
         dispatcher.close()
         monkeypatch.setattr(dispatch, "PATIENCE", 3600.0)  # a second wait would now hang the test
         dispatcher.send(log(1))
-        dispatcher.settle()
+        dispatcher.wait_for_shared_writers()
         assert stalled.calls == []
         gate.set()
         dispatcher.close()
         stalled.before = lambda: time.sleep(0.02)
         dispatcher.send(log(2))
-        dispatcher.settle()
+        dispatcher.wait_for_shared_writers()
     assert stalled.calls == [0, "close", 1, "close", 2]
     assert len(heard) == 1 and "Beside took more than" in heard[0]
 
