@@ -60,7 +60,7 @@ def zero_deviation(seen: GroupRewards) -> Values:
 @metric(SIGNAL, GroupRewards, "sum", groups=("shares",))
 def signal(seen: GroupRewards) -> Values:
     rewards = wide(seen.all_rewards)
-    gaps = seen.own(rewards) - seen.per_group(rewards, lambda groups: groups.nanmean(1))
+    gaps = seen.local(rewards) - seen.per_group(rewards, lambda groups: groups.nanmean(1))
     parts = (gaps * seen.function_weights * seen.advantages[:, None]).masked_fill_(gaps.isnan(), 0)
     return dict(zip(seen.rewards, parts.unbind(1), strict=True))
 
@@ -98,7 +98,7 @@ def correctness(seen: GroupRewards) -> Values:
     if len(seen.rewards) == 1:
         return None
     if callable(seen.correct):
-        return {"": (seen.own(seen.verdicts[0]), seen.own(seen.verdicts[1]))}
+        return {"": (seen.local(seen.verdicts[0]), seen.local(seen.verdicts[1]))}
     name = deciding_function(seen.correct, seen.rewards)
     return None if name is None else {name: seen.by_function[name]}
 
@@ -107,7 +107,7 @@ def correctness(seen: GroupRewards) -> Values:
 def paid(seen: GroupRewards) -> Values:
     if len(seen.rewards) == 1:
         return None
-    return dict(zip(seen.rewards, (seen.own(seen.all_rewards) * seen.function_weights).unbind(1), strict=True))
+    return dict(zip(seen.rewards, (seen.local(seen.all_rewards) * seen.function_weights).unbind(1), strict=True))
 
 
 def _judged_groups(seen: GroupRewards) -> Tensor:
@@ -164,7 +164,7 @@ def truncated(seen: Completions) -> Values:
 def length_by_outcome(seen: GroupRewards) -> Values:
     if seen.token_counts is None:
         return None
-    right, judged = map(seen.own, seen.verdicts)
+    right, judged = map(seen.local, seen.verdicts)
     lengths = send(seen.token_counts, right.device)
     return {"right": (lengths, right), "wrong": (lengths, judged ^ right)}
 
