@@ -67,6 +67,7 @@ def _compared(
     warnings = [
         *cautions.comparability_warnings(runs, metric, rewards),
         *(cautions.gaming_warnings(rewards) if metric == "reward" else []),
+        *cautions.rescoring_warnings(runs),
         *cautions.seed_warnings(side_a, side_b),
     ]
     notes += cautions.interval_notes(side_a, side_b, overall) + cautions.record_notes(runs, metric)

@@ -20,8 +20,19 @@ def comparability_warnings(runs: Sequence[RunScores], metric: str, rows: Sequenc
     what = "totals" if metric == "reward" else f"values of {metric}"
     sentences = [*reasons, f"So the {what} are not comparable."]
     if sound := [row["metric"].removeprefix("rewards/") for row in rows if row["comparable"]]:
-        sentences.append(f"These are: {', '.join(sound)}.")
+        sentences.append(f"Compare these instead: {', '.join(sound)}.")
     return [" ".join(sentences)]
+
+
+def rescoring_warnings(runs: Sequence[RunScores]) -> list[str]:
+    """Two runs that were rescored alike are a fair comparison of their models."""
+    rescored = [scores for scores in runs if "rescored_from" in scores.run.config]
+    if len(rescored) == len(runs):
+        return []
+    return [
+        f"{scores.name} was not trained with its rewards: it is {scores.run.config['rescored_from']}, rescored."
+        for scores in rescored
+    ]
 
 
 def gaming_warnings(rows: Sequence[Row]) -> list[str]:

@@ -11,7 +11,6 @@ from metricsbus.analysis.rescore.advantages import AdvantageRule, ranks_in_group
 from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
 from metricsbus.analysis.rescore.writing import Scoring
 from metricsbus.analysis.text import distinct_excerpts
-from metricsbus.checks import check
 from metricsbus.reader import Examples
 
 Found = Mapping[str, Any]
@@ -99,11 +98,8 @@ def largest_changes(examples: Examples, rollouts: Rollouts, old: Scoring, new: S
 
 def verdict_changes(before: Path, after: Path) -> dict[str, Any]:
     """What ``explain`` and ``check`` find in two runs of the same completions."""
-    explained, checked = [explain(before), explain(after)], [check(before), check(after)]
-    findings = [
-        [{name: one[name] for name in ("pattern", "kind", "phrase", "reward")} for one in found["patterns"]]
-        for found in explained
-    ]
+    explained = [explain(before), explain(after)]
+    checked = [found["check"] for found in explained]
     problems = _sorted_out(*map(_problems, checked), lambda a, b: a["name"] == b["name"])
     # A problem that could not be looked for is not gone.
     skipped = {one["name"] for one in checked[1]["skipped"]}
@@ -111,10 +107,17 @@ def verdict_changes(before: Path, after: Path) -> dict[str, Any]:
     problems["gone"] = [one for one in problems["gone"] if one["name"] not in skipped]
     shares = [(found["wrong_over_right"] or {}).get("share") for found in explained]
     return {
-        "findings": _sorted_out(*findings, _are_one_pattern),
+        "findings": _sorted_out(*map(_findings, explained), _are_one_pattern),
+        "enough_for_findings": all((found["searched"] or {}).get("enough") for found in explained),
         "problems": problems,
         "wrong_over_right": dict(zip(("before", "after"), shares, strict=True)),
     }
+
+
+def _findings(explained: Found) -> list[dict[str, Any]]:
+    """The patterns that are paid for, in the whole run or in one slice."""
+    listed = (*explained["patterns"], *explained["slice_patterns"])
+    return [{name: one.get(name) for name in ("pattern", "kind", "phrase", "reward", "slice")} for one in listed]
 
 
 def _problems(verdict: Found) -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ def lines_of(result: Result) -> list[str]:
 
 def _rewards(result: Result) -> list[str]:
     def change(row: Result, field: str, spelled: Any) -> str:
-        return " -> ".join("-" if row[side] is None else spelled(row[side][field]) for side in ("before", "after"))
+        return " -> ".join(spelled(row[side][field]) for side in ("before", "after") if row[side] is not None)
 
     rows = [["reward", "weight", "mean", ""]]
     for row in result["rewards"]:
@@ -34,12 +34,9 @@ def _rewards(result: Result) -> list[str]:
         if row["after"] and row["after"]["missing"]:
             what += f", with no score for {counted(row['after']['missing'], 'completion')}"
         rows.append([row["name"], change(row, "weight", "{:g}".format), change(row, "mean", number), what])
-    count = counted(result["completions"], "completion")
-    count = (
-        count
-        if result["completions"] == result["of"]
-        else f"{result['completions']:,} of the {result['of']:,} completions"
-    )
+    count = counted(result["of"], "completion")
+    if result["completions"] < result["of"]:
+        count = f"{result['completions']:,} of the {count}"
     return [safe(f"Rescored {count} of {result['run']}, into {result['output']}."), *table(rows)]
 
 
@@ -79,14 +76,24 @@ def _completions(way: str, rows: Iterable[Result]) -> list[str]:
 
 
 def _findings(result: Result) -> list[str]:
-    rows = [
-        [state, f"{one['reward'] or 'the total'} {'paid' if state == 'gone' else 'pays'} for: {one['pattern']}"]
-        for state, found in result["findings"].items()
-        for one in found
-    ]
-    return ["Findings of explain", *table(rows)] if rows else ["explain finds no paid pattern, before or after."]
+    rows = []
+    for state, found in result["findings"].items():
+        for one in found:
+            where = f", where {one['slice']['column']} is {one['slice']['value']}" if one["slice"] else ""
+            pays = "paid" if state == "gone" else "pays"
+            rows.append([state, f"{one['reward'] or 'the total'} {pays} for: {one['pattern']}{where}"])
+    lines = ["Findings of explain", *table(rows)] if rows else []
+    if not result["enough_for_findings"]:
+        return [*lines, "Too few prompts have a signal, before or after, for explain to say what is paid for."]
+    return lines or ["explain finds no paid pattern, before or after."]
 
 
 def _problems(result: Result) -> list[str]:
-    rows = [[state, one["name"], one["message"]] for state, found in result["problems"].items() for one in found]
-    return ["Problems of check", *table(rows)] if rows else ["check finds no problem, before or after."]
+    indent, lines = " " * 13, []
+    for state, found in result["problems"].items():
+        for one in found:
+            line = f"{one['name']}: {safe(one['message'])}"
+            lines += textwrap.wrap(
+                line, WIDTH, initial_indent=f"  {state}".ljust(len(indent)), subsequent_indent=indent
+            )
+    return ["Problems of check", *lines] if lines else ["check finds no problem, before or after."]
