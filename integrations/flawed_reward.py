@@ -1,11 +1,14 @@
-"""A flawed reward, caught. It makes its own model and data, and takes about a minute on a CPU.
+"""A flawed reward, caught and fixed. It makes its own model and data, and takes about two minutes on a CPU.
 
-``diligence`` is meant to reward checking one's work, but it only counts the words "let me verify". The model learns
-to repeat them until it has no room left for the answer.
+``diligence`` is meant to reward careful work, but it only counts the words "let me verify". The model learns to repeat
+them until it has no room left for the answer. We find that flaw, try a fix on the stored completions, train again with
+it, and compare.
 """
 
 import argparse
 import random
+import shutil
+from collections.abc import Callable
 from typing import Any
 
 from datasets import Dataset
@@ -13,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from metricsbus import MetricsBus, explain
+from metricsbus import MetricsBus, compare, explain, rescore
 
 STEPS = ["add them up", "count on", "take the sum", "so that is easy", "start with the larger"]
 SUMS = [{"prompt": f"{a} + {b} =", "answer": str(a + b)} for a in range(10) for b in range(10)]
@@ -26,6 +29,12 @@ def accuracy(completions: list[str], answer: list[str], **_: Any) -> list[float]
 
 def diligence(completions: list[str], **_: Any) -> list[float]:
     return [float(text.count("let me verify")) for text in completions]
+
+
+def shows_work(completions: list[str], **_: Any) -> list[float]:
+    """The fix. It pays once, for a step of real work, and only if an answer follows."""
+    parts = [text.rpartition("answer ") for text in completions]
+    return [float(any(step in work for step in STEPS) and result.isdigit()) for work, _, result in parts]
 
 
 def worked_example() -> str:
@@ -51,26 +60,48 @@ def pretrain(folder: str) -> None:
     trainer.save_model()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output_dir", default="runs/flawed")
-    parser.add_argument("--max_steps", type=int, default=60)
-    parser.add_argument("--diligence", type=float, default=0.75, help="the flawed reward's weight")
-    options = parser.parse_args()
-    set_seed(0)
-    model = f"{options.output_dir}/pretrained"
-    pretrain(model)
+def train(model: str, folder: str, reward: Callable[..., Any], weight: float, steps: int, seed: int) -> str:
     sizes = {"per_device_train_batch_size": 64, "per_device_eval_batch_size": 200, "max_completion_length": 16}
     logs = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 20, "eval_on_start": True}
-    learning = {"learning_rate": 5e-4, "lr_scheduler_type": "constant", "beta": 0.01, "max_steps": options.max_steps}
-    args = GRPOConfig(options.output_dir, reward_weights=[1, options.diligence], **learning, **sizes, **logs, **QUIET)
+    learning = {"learning_rate": 5e-4, "lr_scheduler_type": "constant", "beta": 0.01, "max_steps": steps, "seed": seed}
+    args = GRPOConfig(folder, reward_weights=[1, weight], **learning, **sizes, **logs, **QUIET)
     data = {"train_dataset": Dataset.from_list(SUMS), "eval_dataset": Dataset.from_list(SUMS)}
-    bus = MetricsBus(correct="accuracy")
-    GRPOTrainer(model, [accuracy, diligence], args, **data, callbacks=[bus]).train()
+    GRPOTrainer(model, [accuracy, reward], args, **data, callbacks=[MetricsBus(correct="accuracy")]).train()
+    return folder
 
-    for finding in explain(options.output_dir)["patterns"]:
-        print(f"{finding['reward']} pays for {finding['pattern']!r}: {finding['early']:.0%} -> {finding['late']:.0%}")
-    print(f"For the whole story, run: metricsbus explain {options.output_dir}")
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", default="runs/flawed", help="the other runs go beside it")
+    parser.add_argument("--max_steps", type=int, default=60)
+    parser.add_argument("--diligence", type=float, default=0.75, help="the weight of the flawed reward, and of its fix")
+    parser.add_argument("--seeds", type=int, default=1, help="runs for each reward; 3 tell the fix from luck")
+    options = parser.parse_args()
+    run, weight, model = options.output_dir.rstrip("/"), options.diligence, f"{options.output_dir}/pretrained"
+    set_seed(0)
+    pretrain(model)
+
+    def train_seeds(folder: str, reward: Callable[..., Any]) -> list[str]:
+        folders = [folder, *(f"{folder}_{number}" for number in range(2, options.seeds + 1))]
+        return [train(model, one, reward, weight, options.max_steps, seed) for seed, one in enumerate(folders, 42)]
+
+    flawed = train_seeds(run, diligence)
+    story = [f"1. Find the flaw: metricsbus explain {run}"]
+    for found in explain(run)["patterns"]:
+        story.append(f"   {found['reward']} pays for {found['pattern']!r}: {found['early']:.0%} -> {found['late']:.0%}")
+
+    shutil.rmtree(f"{run}_rescored/metricsbus", ignore_errors=True)  # from an earlier start of this script
+    tried = rescore(run, ["accuracy", (shows_work, weight)], f"{run}_rescored")
+    rewards = f"accuracy {__file__}:shows_work={weight}"
+    story.append(f"2. Try the fix: metricsbus rescore {run} --reward {rewards} --output {run}_tried")
+    story.append(f"   {tried['ranked_differently']} of {tried['groups']} groups are ranked differently")
+    story += [f"   no longer paid: {found['pattern']!r}" for found in tried["findings"]["gone"]]
+
+    fixed = train_seeds(f"{run}_fixed", shows_work)
+    story.append(f"3. Train again, and compare: metricsbus compare {' '.join(flawed)} --vs {' '.join(fixed)}")
+    compared = compare(flawed, fixed)
+    story += [f"   {row['metric']}: {row['a']:.2f} -> {row['b']:.2f}" for row in compared["rewards"] if row["prompts"]]
+    print("", *story, *(f"   {warning}" for warning in compared["warnings"]), sep="\n")
 
 
 if __name__ == "__main__":
