@@ -21,6 +21,8 @@ BUFFER_BYTES = 32 * 2**20
 FILES_A_MERGE = 8
 #: A file of this size is not merged again.
 FINAL_BYTES = 16 * 2**20
+#: The most that is merged at closing. A resume may have to cut that file for every rank, while training waits.
+CLOSING_BYTES = 2 * 2**20
 #: Up to this many ranks read each other's files, so as to store a dataset's text once. That work grows with the square
 #: of the ranks, so among more, each goes by its own files alone.
 MAX_SHARING_RANKS = 8
@@ -106,7 +108,7 @@ class Shard:
                     files.clear()
                 if closing:
                     totals = accumulate(part.path.stat().st_size for part, _ in reversed(files))
-                    if (count := sum(total < FINAL_BYTES for total in totals)) > 1:
+                    if (count := sum(total < CLOSING_BYTES for total in totals)) > 1:
                         self._merge_last(files, count)
             except (OSError, pa.ArrowException):
                 # Nothing is lost: these files just stay apart.

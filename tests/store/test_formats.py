@@ -45,7 +45,7 @@ def whole(request, tmp_path_factory):
     return request.param, out, train(request.param, out)
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_sample_resumes_to_the_values_of_a_whole_run(whole, version, tmp_path):
     (method, source, expected), sample = whole, FORMATS / version / whole[0]
     shutil.copytree(source / "checkpoint-3", tmp_path / "checkpoint-3")
@@ -72,12 +72,12 @@ def test_a_sample_resumes_to_the_values_of_a_whole_run(whole, version, tmp_path)
         assert shown == whole_table
     with notices() as heard:
         steps = list(load_run(tmp_path, "examples").step)
-    kept = [step for step in load_run(source, "examples").step if version == "2" or step == 4]
+    kept = [step for step in load_run(source, "examples").step if version != "1" or step == 4]
     assert steps == kept and ["earlier release" in message for message in heard] == [True] * (version == "1")
 
 
 @pytest.mark.parametrize("method", ["grpo", "dpo"])
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_sample_opens_with_every_number_and_row(version, method):
     sample = FORMATS / version / method
     logged = [(log["step"], *item) for log in lines(sample) for item in log["metrics"].items()]
