@@ -20,6 +20,7 @@ from metricsbus.store.rows import IN_TEXTS, Notes
 #: Up to this size, all of a run's files are checked when it is opened. Past it, only once a query has failed.
 CHECKED_BYTES = 10**9
 _TRIES = 20
+_TEXTS = (("hash", "text", "structure"), b"{}")
 
 #: For each attempt and rank, the batch after its last.
 Ends = Mapping[tuple[str, int], int]
@@ -75,7 +76,7 @@ def _list_files(folder: Path, ancestry: Sequence[Link] | None, ends: Ends | None
     for part, path in paths.items():
         size, modified = states[part].st_size, states[part].st_mtime_ns
         checksum = checksums.get(f"{part.directory.name}/{os.path.basename(path)}")
-        if footer := _footer(path, size, modified, checksum, verify and checksum is None):
+        if footer := _footer(path, size, modified, checksum, part.directory.name == TEXTS, verify):
             opened[part] = File(part, path, size, *footer)
         else:
             lost = "its examples are left out" if part.directory.name != TEXTS else "its dataset text is missing"
@@ -90,15 +91,17 @@ def _list_files(folder: Path, ancestry: Sequence[Link] | None, ends: Ends | None
 
 @lru_cache(2**15)
 def _footer(
-    path: str, size: int, modified: int, checksum: int | None, read_all: bool
+    path: str, size: int, modified: int, checksum: int | None, is_texts: bool, verify: bool
 ) -> tuple[tuple[str, ...], bytes] | None:
     """A file's columns and notes, or None if it is damaged. ``size`` and ``modified`` keep the cache fresh."""
     if checksum is not None and file_list.checksum(Path(path)) != checksum:
         return None
+    if checksum is not None and is_texts:  # they all have the same columns
+        return _TEXTS
     with open(path, "rb") as file:
         try:
             parquet = pq.ParquetFile(file, pre_buffer=False)
-            for group in range(parquet.num_row_groups) if read_all else ():
+            for group in range(parquet.num_row_groups) if verify and checksum is None else ():
                 parquet.read_row_group(group, use_threads=False).validate(full=True)
             notes = (parquet.metadata.metadata or {}).get(b"metricsbus", b"{}")
             json.loads(notes)

@@ -3,9 +3,11 @@
 python -m tests.benchmarks.reading [FOLDER]    # keeps the runs in FOLDER, to use again
 """
 
+import itertools
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,30 +23,34 @@ from metricsbus.store.writer import ExampleWriter
 from metricsbus.text.content import Content, prompt_id
 from tests.benchmarks import store
 
-ROLLOUTS, FLUSHES = 256_000, 12
+ROLLOUTS, FLUSHES = 1_000_000, 10
 PAIRS, TEXT_BYTES = 25_000, 10**9
 
 
-def written_by(ranks, path):
-    """Each rank has a real writer, and its share of every batch. The run is left as it is while it trains."""
-    if path.exists():
+def written_by_ranks(folder):
+    """The same rows from 2 ranks and from 256, each with a real writer. ``live`` is the latter before its end."""
+    if (folder / "live").exists():
         return
-    record = Record(path, Notices())
-    attempt = record.begin_training(store.CONFIG)
-    writers = [ExampleWriter(attempt, rank, ranks, budget_bytes=10**12, notices=Notices()) for rank in range(ranks)]
-    batches = list(store.Rollouts().batches(ROLLOUTS))
-    for batch in batches:
-        record.write(store.log_of(batch), batch[0].evaluation)
-    for flush in range(FLUSHES):
-        stretch = batches[flush * len(batches) // FLUSHES : (flush + 1) * len(batches) // FLUSHES]
-        for rank, writer in enumerate(writers):
-            rows = [
-                one for batch in stretch for one in batch[rank * len(batch) // ranks : (rank + 1) * len(batch) // ranks]
-            ]
-            writer.add(lambda _, rows=rows: rows, len(rows), 0)
-            writer.checkpoint(stretch[-1][0].step)
-    time.sleep(2)  # for the last merges
-    record.close()
+    runs = []
+    for ranks in (2, 256):
+        attempt = (record := Record(folder / f"ranks{ranks}", Notices())).begin_training(store.CONFIG)
+        writers = [ExampleWriter(attempt, n, ranks, budget_bytes=10**12, notices=Notices()) for n in range(ranks)]
+        runs.append((record, writers))
+    batches = store.Rollouts().batches(ROLLOUTS)
+    while stretch := list(itertools.islice(batches, ROLLOUTS // 500 // FLUSHES)):
+        for record, writers in runs:
+            for batch in stretch:
+                record.write(store.log_of(batch), batch[0].evaluation)
+            for rank, writer in enumerate(writers):
+                shares = (b[rank * len(b) // len(writers) : (rank + 1) * len(b) // len(writers)] for b in stretch)
+                rows = list(itertools.chain.from_iterable(shares))
+                writer.add(lambda _, rows=rows: rows, len(rows), 0)
+                writer.checkpoint(stretch[-1][0].step)
+    time.sleep(5)  # for the last merges
+    shutil.copytree(folder / "ranks256", folder / "live")
+    for record, writers in runs:
+        for one in (*writers, record):
+            one.close()
 
 
 def long_pairs(path):
@@ -92,13 +98,15 @@ def commands(run, scratch, step):
 
 
 def ranks(folder, scratch):
-    for count in (2, 256):
-        store.in_new_process(written_by, count, folder / f"ranks{count}")
-    few, many = (commands(folder / f"ranks{count}", scratch, 0) for count in (2, 256))
-    print(f"{len(list((folder / 'ranks256').rglob('*.parquet'))):,} files from 256 ranks; the target is 2x")
-    for name, (seconds, cpu, _) in many.items():
-        peer, peer_cpu, _ = few[name]
-        print(f"  {name:<8}{seconds:6.1f} s against {peer:5.1f} s: {seconds / peer:.2f}x, CPU {cpu / peer_cpu:.2f}x")
+    store.in_new_process(written_by_ranks, folder)
+    few = commands(folder / "ranks2", scratch, 0)
+    for run, label in (("ranks256", "finished"), ("live", "live")):
+        print(f"256 ranks, {label}: {len(list((folder / run).rglob('*.parquet'))):,} files; the target is 2x")
+        for name, (seconds, cpu, _) in commands(folder / run, scratch, 0).items():
+            peer, peer_cpu, _ = few[name]
+            print(
+                f"  {name:<8}{seconds:6.1f} s against {peer:5.1f} s: {seconds / peer:.2f}x, CPU {cpu / peer_cpu:.2f}x"
+            )
 
 
 def text(folder, scratch):
