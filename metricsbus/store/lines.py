@@ -132,10 +132,6 @@ def attempt_of(log: str) -> str:
     return log.partition("-")[0]
 
 
-def encode_entry(entry: Entry, log: str, evaluation: str | None = None) -> tuple[bytes, bytes]:
-    return encode_metrics(entry, log, evaluation), encode_samples(entry, log)
-
-
 def encode_metrics(entry: Entry, log: str, evaluation: str | None = None) -> bytes:
     """The log's line for ``metrics.jsonl``."""
     body = {name: getattr(entry, name) for name in ("metrics", "counts", "exactness", "histograms", "alerts")}

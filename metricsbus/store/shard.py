@@ -18,7 +18,7 @@ from metricsbus.store.parts import Part, example_ids, list_parts
 #: Rows are written early once they take this much memory.
 BUFFER_BYTES = 32 * 2**20
 #: This many files of one level are merged into one of the next.
-FILES_A_MERGE = 8
+FILES_PER_MERGE = 8
 #: A file of this size is not merged again.
 FINAL_BYTES = 16 * 2**20
 #: The most that is merged at closing. A resume may have to cut that file for every rank, while training waits.
@@ -101,9 +101,9 @@ class Shard:
         for files in self._mergeable.values():
             try:
                 while files and files[-1][0].path.stat().st_size < FINAL_BYTES:
-                    if len(files) < FILES_A_MERGE or files[-FILES_A_MERGE][1] != files[-1][1]:
+                    if len(files) < FILES_PER_MERGE or files[-FILES_PER_MERGE][1] != files[-1][1]:
                         break
-                    self._merge_last(files, FILES_A_MERGE)
+                    self._merge_last(files, FILES_PER_MERGE)
                 else:
                     files.clear()
                 if closing:

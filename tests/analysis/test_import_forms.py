@@ -196,7 +196,7 @@ def test_a_step_that_is_measured_in_parts_gives_the_same_log(tmp_path, capsys, m
     rows = [{"prompt": f"{n // 4}", "completion": "c", "reward": rng.gauss(0, 1)} for n in range(200)]
     source = jsonl(tmp_path / "a.jsonl", rows)
     printed(capsys, "import", source, "-o", tmp_path / "whole")
-    monkeypatch.setattr(step_log, "ROWS_A_PART", 30)
+    monkeypatch.setattr(step_log, "ROWS_PER_PART", 30)
     printed(capsys, "import", source, "-o", tmp_path / "parts")
     assert logs(tmp_path / "parts")[0] == pytest.approx(logs(tmp_path / "whole")[0])
     assert logs(tmp_path / "parts")[0]["eval_reward_std"] == pytest.approx(statistics.stdev(r["reward"] for r in rows))

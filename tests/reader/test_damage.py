@@ -111,7 +111,7 @@ def test_in_a_run_too_large_to_check_at_once_a_failed_query_finds_the_file(run, 
 
 
 def test_an_open_run_keeps_its_rows_while_the_ranks_merge_and_add_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard, "FILES_A_MERGE", 2)
+    monkeypatch.setattr(shard, "FILES_PER_MERGE", 2)
     train(*(writing := start(tmp_path)), range(1, 4))
     run = open_run(tmp_path)
     examples, query = run.examples(), "SELECT example_id, prompt FROM examples ORDER BY 1"

@@ -9,10 +9,10 @@ import pytest
 from metricsbus import load_run
 from metricsbus.common.entry import Key
 from metricsbus.common.notices import Notices
+from metricsbus.reader import open_run
 from metricsbus.store import backlog
 from metricsbus.store import record as record_module
 from metricsbus.store.record import Record
-from metricsbus.store.run import open_run
 from tests.store.support import AWKWARD, entry, file_lines, file_size_limit
 
 pytestmark = pytest.mark.filterwarnings("error::metricsbus.common.notices.MetricsBusWarning")

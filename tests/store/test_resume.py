@@ -14,9 +14,9 @@ import pytest
 
 from metricsbus import load_run
 from metricsbus.common.notices import Notices
+from metricsbus.reader import open_run
 from metricsbus.store import shard
 from metricsbus.store.record import Record, Resume
-from metricsbus.store.run import open_run
 from tests.store.support import Process, entry, file_lines, query
 
 FORMAT_1 = Path(__file__).parent.parent / "formats" / "1"
@@ -48,7 +48,7 @@ def assert_nothing_deleted(folder, logs, examples):
 @pytest.mark.filterwarnings("error::metricsbus.common.notices.MetricsBusWarning")
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 20))])
 def test_any_series_of_attempts_leaves_the_surviving_run(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(shard, "FILES_A_MERGE", 2)
+    monkeypatch.setattr(shard, "FILES_PER_MERGE", 2)
     choose, checkpoints, logs, examples = random.Random(seed), [], set(), set()
     for _ in range(7):
         process = Process(tmp_path, ranks=choose.randint(1, 3))
@@ -75,7 +75,7 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_point_of_a_resume_is_mended_by_the_next(tmp_path, monkeypatch, stride):
-    monkeypatch.setattr(shard, "FILES_A_MERGE", 2)
+    monkeypatch.setattr(shard, "FILES_PER_MERGE", 2)
     first = Process(tmp_path / "start").train()
     checkpoints = [first.steps(1).save() for _ in range(5)]
     first.close()
@@ -194,7 +194,7 @@ import json, os, sys, time
 from metricsbus.store import shard, writer
 from tests.store.support import Process
 
-shard.FILES_A_MERGE, writer.FLUSH_SECONDS = 2, 0.01
+shard.FILES_PER_MERGE, writer.FLUSH_SECONDS = 2, 0.01
 process = Process(sys.argv[1], ranks=2).train().steps(3)
 checkpoint = process.save()
 # Like a loader's worker, this outlives the kill. It ends when the test closes its input.

@@ -247,7 +247,7 @@ def test_a_fresh_start_takes_over_from_a_locked_run_only_once_its_heartbeat_has_
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_file_has_its_checksum_and_any_that_is_lost_is_told(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(shard, "FILES_A_MERGE", 2)
+    monkeypatch.setattr(shard, "FILES_PER_MERGE", 2)
     rng, checkpoints, folder = random.Random(seed), [None], tmp_path / "metricsbus"
     for _ in range(3):
         process = Process(tmp_path, ranks=2).train(rng.choice(checkpoints))

@@ -62,7 +62,7 @@ def test_files_are_merged_under_an_open_reader_and_stay_few(tmp_path):
 
 
 def test_a_reader_sees_each_row_once_while_files_are_written_and_merged(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard, "FILES_A_MERGE", 2)
+    monkeypatch.setattr(shard, "FILES_PER_MERGE", 2)
     process = Process(tmp_path).train().steps(1)
     process.save()
     training = threading.Thread(target=lambda: [process.steps(1).save() for _ in range(60)])

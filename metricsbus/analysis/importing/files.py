@@ -17,10 +17,10 @@ Row = dict[str, Any]
 #: Each row with its place in the file, such as ``line 3``.
 Rows = Iterator[tuple[str, Row]]
 
-_ONE_A_LINE = "Each line must hold one rollout, as one JSON object."
+_ONE_PER_LINE = "Each line must hold one rollout, as one JSON object."
 #: ms-swift and verifiers write these beside other files of the same kind.
 _KNOWN_FILES = ("completions.jsonl", "results.jsonl")
-_ROWS_A_READ = 512
+_ROWS_PER_READ = 512
 _LONGEST_ROW = 2**24
 
 
@@ -92,9 +92,9 @@ def _read_lines(file: Path) -> Rows:
                 raise ValueError(f"{file}, line {number} is not UTF-8 text; save the file as UTF-8.") from None
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
-                raise ValueError(f"{file}, line {number} is cut off or is not JSON: {cause}. {_ONE_A_LINE}") from None
+                raise ValueError(f"{file}, line {number} is cut off or is not JSON: {cause}. {_ONE_PER_LINE}") from None
             if not isinstance(row, dict):
-                raise ValueError(f"{file}, line {number} is not a JSON object. {_ONE_A_LINE}")
+                raise ValueError(f"{file}, line {number} is not a JSON object. {_ONE_PER_LINE}")
             yield f"line {number}", row
 
 
@@ -123,7 +123,7 @@ def _from_duckdb(file: Path, kind: str, query: str) -> Iterator[Row]:
         with duckdb.connect(config={"threads": 1}) as connection:
             result = connection.execute(query, {"file": glob.escape(str(file))})
             names = [column[0] for column in result.description]
-            while rows := result.fetchmany(_ROWS_A_READ):
+            while rows := result.fetchmany(_ROWS_PER_READ):
                 yield from (dict(zip(names, row, strict=True)) for row in rows)
     except duckdb.Error as error:
         cause = excerpt(str(error).partition("Possible")[0], 400)
@@ -134,7 +134,7 @@ def _read_parquet(file: Path) -> Rows:
     try:
         with pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20) as opened:
             kinds = {one.name: one.type for one in opened.schema_arrow if not one.name.startswith("__index_level_")}
-            rows = (row for batch in opened.iter_batches(_ROWS_A_READ) for row in batch.to_pylist())
+            rows = (row for batch in opened.iter_batches(_ROWS_PER_READ) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", {name: _as_given(row[name], kind) for name, kind in kinds.items()}
     except (pa.ArrowException, OSError) as error:

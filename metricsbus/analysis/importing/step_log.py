@@ -8,7 +8,7 @@ from metricsbus.analysis.importing.logs import Group, Measured, measure_groups, 
 from metricsbus.common.entry import Entry
 
 #: A step with more rows is measured in parts. Its log then lacks the rewards' shares, which cannot be merged.
-ROWS_A_PART = 20_000
+ROWS_PER_PART = 20_000
 
 
 class StepLog:
@@ -20,7 +20,7 @@ class StepLog:
         self._measured: Measured | None = None
 
     def add(self, group: Group) -> None:
-        if self._rows >= ROWS_A_PART:
+        if self._rows >= ROWS_PER_PART:
             self._measure()
         self._waiting.append(group)
         self._rows += len(group)
