@@ -16,6 +16,8 @@ from metricsbus.checks.series import Series, best_run, divergence
 LEAST_FALL = 0.3
 _LEAST_UNITS = 4
 _BLOCK_UNITS = 8
+#: In standard errors: what the steps before a fall must show by themselves, and the price of also looking after it.
+_LEAST_ALONE, _SECOND_LOOK = 3.0, 0.25
 
 
 class Scale(NamedTuple):
@@ -84,7 +86,13 @@ def _strongest(scaled: Series, least: float) -> tuple[float, tuple[int, ...]]:
         high, low = before[1] / before[0], during[1] / during[0]
         is_large = (high > low) & ((high - low >= least) | (low <= high / 2)) & (during[0] >= _LEAST_UNITS)
         if is_large.any():
-            errors = _standard_errors(before[:, is_large], during[:, is_large], dispersion)
+            # As many steps after it add to the evidence, if it came back. With equal widths, a trend cancels out.
+            after = sums[:, np.minimum(edges[3] + edges[1] - edges[0], size)] - sums[:, edges[3]]
+            alone, around = (
+                _standard_errors(usual[:, is_large], during[:, is_large], dispersion)
+                for usual in (before, before + after)
+            )
+            errors = np.where(alone > _LEAST_ALONE, np.maximum(alone, around - _SECOND_LOOK), alone)
             best = max(best, (float(errors.max()), tuple(edges[:, is_large][:, errors.argmax()].tolist())))
     return best
 
@@ -97,7 +105,7 @@ def _standard_errors(before: np.ndarray, during: np.ndarray, dispersion: float) 
     ratio = deviance / np.clip(np.maximum(local, dispersion), 1e-3, 1)
     # The dispersion is estimated, so the ratio is a squared t. This is Wallace's approximation of its z.
     freedom = 2 * count.sum(0)
-    return np.sqrt(freedom * np.log1p(np.maximum(ratio, 0) / freedom))
+    return np.sign(means[0] - means[1]) * np.sqrt(freedom * np.log1p(np.maximum(ratio, 0) / freedom))
 
 
 def _dispersion(sums: np.ndarray) -> float:

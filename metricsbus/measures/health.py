@@ -32,13 +32,13 @@ def of_groups(seen: GroupRewards) -> Values:
     # A function that skips a whole group and leaves it to another may be meant for other prompts.
     lost = missing & (~missing.all(1, keepdim=True) | totals.isnan()[..., None])
     groups = torch.stack([totals.nanmean(1), high - low > 1e-6 * high.abs()], 1)
-    means, varies = seen.own(groups.repeat_interleave(seen.group_size, 0)).unbind(1)
+    means, varies = seen.local(groups.repeat_interleave(seen.group_size, 0)).unbind(1)
     if not seen.advantages_follow_totals and seen.flat is not None:
         varies = ~seen.flat
     values: dict[str, Tensor | tuple[Tensor, Tensor | None]] = {"groups": seen.leads, "varies": varies}
     values["reward"] = means, ~means.isnan()
     return values | dict(
-        zip((f"lost/{name}" for name in seen.rewards), seen.own(lost.flatten(0, 1)).unbind(1), strict=True)
+        zip((f"lost/{name}" for name in seen.rewards), seen.local(lost.flatten(0, 1)).unbind(1), strict=True)
     )
 
 

@@ -42,6 +42,9 @@ def _in_rollouts(evidence: Evidence) -> Problem | None:
     fall = evidence.reward_fall
     signs = _signs(evidence, fall) if fall else []
     if fall and signs:
+        # A wrecked model seldom recovers, so then one sign is not enough.
+        if fall.until is not None and len(signs) < 2:
+            return None
         while_intact = rewards.between(fall.step, min(sign.step for sign in signs) - 1)
         if len(while_intact) > 2 and fall.before - while_intact.mean > 0.6 * (fall.before - fall.during):
             return None
@@ -81,6 +84,11 @@ def _wrecked_at_once(evidence: Evidence, rewards: Series) -> tuple[Fall | None, 
     return None, []
 
 
+def _just_before(before: Series) -> Series:
+    """Learning moves a policy slowly, so only the last steps before a fall say what is usual."""
+    return before[-max(len(before.tail(24)), 6) :]
+
+
 def _shift(evidence: Evidence, name: str, fall: Fall) -> Sign | None:
     """Where entropy or length left the range that it had, if it went on to be far from it."""
     series = evidence.get(name)
@@ -91,8 +99,9 @@ def _shift(evidence: Evidence, name: str, fall: Fall) -> Sign | None:
     cut = evidence.get("cut")
     if name == "length" and during.mean < before.mean and cut.between(fall.step, fall.until).mean > 0.25:
         return None
-    usual = float(np.median(before.means))
     noise = max(before.variance**0.5 / before.mean, 0.1) if before.units >= 8 else 0.3
+    before = _just_before(before)
+    usual = float(np.median(before.means))
     later = series.between(before.first[0] + 1, fall.until)
     shifts = np.abs(np.log(np.maximum(later.means, 1e-9) / max(usual, 1e-9)))
     is_clear = shifts > 3 * noise * np.sqrt(1 / later.count + 1 / before.units)
@@ -114,7 +123,7 @@ def _kl(evidence: Evidence, fall: Fall) -> Sign | None:
     before, during = kl.between(fall.since, fall.step - 1), kl.between(fall.step, fall.until)
     if not len(before) or not len(during):
         return None
-    usual, now = float(np.median(before.means)), float(np.median(during.means))
+    usual, now = float(np.median(_just_before(before).means)), float(np.median(during.means))
     limit = max(5 * usual, _BROKEN_KL)
     if now < limit:
         return None

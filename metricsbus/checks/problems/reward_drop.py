@@ -39,7 +39,7 @@ def find(evidence: Evidence) -> Problem | Remark | None:
         evidence.examples("true", fall.step, fall.until, "coalesce({reward}, {margin}), step"),
         fall.until,
         good_steps=steps_before(fall.step) if fall.until is None else (),
-        explains=("no_signal", "entropy_collapse", "eval_falling", "chosen_falling"),
+        explains=("no_signal", "entropy_collapse", "chosen_falling", *(() if fall.until else ["eval_falling"])),
     )
 
 
