@@ -1,6 +1,6 @@
 """Reads the lists of per-batch values that TRL's trainers keep. It never changes them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _RATIOS = ("sampling/importance_sampling_ratio", "sampling/raw_importance_sampling_ratio")
@@ -39,28 +39,28 @@ class Lists:
         """What has been added since the last call, whichever mode it was filed under."""
         found = []
         for key, logged, _, values in self._all():
-            known, count = self._read.get(logged, (None, 0))
-            start = count if known is values and count <= len(values) else 0
-            if start < len(values):
+            (known, count), size = self._read.get(logged, (None, 0)), len(values)
+            start = count if known is values and count <= size else 0
+            if start < size:
                 found.append((key, values[start:]))
-            self._read[logged] = (values, len(values))
+            self._read[logged] = (values, size)
         return found
 
     def copies(self) -> list[TrainersList]:
         """The lists that hold anything, as they are now."""
         return [TrainersList(key, logged, mode, list(values)) for key, logged, mode, values in self._all() if values]
 
-    def _all(self) -> Iterator[tuple[str, str, bool, list[Any]]]:
+    def _all(self) -> list[tuple[str, str, bool, list[Any]]]:
+        found = []
         for name in ("_metrics", "_stored_metrics"):
             if isinstance(modes := self._attributes.get(name), Mapping):
-                for key, values in _lists_in(modes.get("train")):
-                    yield key, key, False, values
+                found += [(key, key, False, values) for key, values in _lists_in(modes.get("train"))]
                 for key, values in _lists_in(modes.get("eval")):
                     # ORPO and CPO store the prefix with the key.
                     logged = f"eval_{key}" if name == "_metrics" else key
-                    yield logged.removeprefix("eval_"), logged, True, values
-        for key, values in _lists_in(self._attributes.get("stats")):  # Online DPO
-            yield key, key, False, values
+                    found.append((logged.removeprefix("eval_"), logged, True, values))
+        # Online DPO has `stats`.
+        return found + [(key, key, False, values) for key, values in _lists_in(self._attributes.get("stats"))]
 
 
 def _lists_in(named: Any) -> list[tuple[str, list[Any]]]:

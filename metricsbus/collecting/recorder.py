@@ -132,7 +132,10 @@ class Recorder:
         collector = self._collectors[-1]
         collector.observe_fallbacks()
         collector.samples.add(collector.rows.end_call(0, rollout_goes_on=True))
-        setup, rows = collector.setup, self._renderer.redacted(collector.samples.end_window())
+        setup, rows = (
+            collector.setup,
+            self._renderer.redacted(collector.samples.end_window(spare=collector.setup.ranks.count > 1)),
+        )
         parcels = exchange(Parcel([collector.end_window().table()], rows), setup.ranks, setup.max_samples)
         logs = finish(Table.merge(parcel.tables[0] for parcel in parcels), setup.diagnostics, setup.notices)
         kept = final([row for parcel in parcels for row in parcel.rows], setup.max_samples)

@@ -8,7 +8,7 @@ def logprob(seen: PolicyUpdate) -> Values:
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -57,8 +57,11 @@ class Metric:
 
     def name(self, part: str = "") -> str:
         """Its name in a window. Keys that are only ours stay apart from a user's, to which they give way."""
-        key = self.key.replace("{}", part)
-        return key if self.replaces or key.startswith(keys.HIDDEN) else keys.DIAGNOSTIC + key
+        return self._template.replace("{}", part)
+
+    @cached_property
+    def _template(self) -> str:
+        return self.key if self.replaces or self.key.startswith(keys.HIDDEN) else keys.DIAGNOSTIC + self.key
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -75,6 +78,7 @@ def metric(key: str, of: type, reduction: str | None = "mean", **options: Any) -
     def declare(formula: Formula) -> Formula:
         FORMULAS.setdefault(formula, []).insert(0, Metric(key, of, reduction, **options))
         _chosen.cache_clear()
+        is_the_trainers.cache_clear()
         return formula
 
     return declare
@@ -118,6 +122,7 @@ def names_from(kind: type, names: Collection[str]) -> set[str]:
     return {name for name in names if any(pattern.fullmatch(name) for pattern in patterns)}
 
 
+@lru_cache(4096)
 def is_the_trainers(key: str) -> bool:
     """Whether the key is declared as one that the trainer logs too."""
     return any(one.replaces and one.pattern.fullmatch(key) for one in all_metrics())

@@ -87,7 +87,7 @@ class _Texts:
         after: Sequence[Any] = [()] * len(indices)
         if str in map(type, prompts):
             sides = zip(*[side(indices) for side in self._sides.values()], strict=True)
-            after = [[text for text in texts if type(text) is str] for texts in sides]
+            after = [tuple([text for text in texts if type(text) is str]) for texts in sides]
         ids, sequences, sources = self._parts("uncounted", indices, 0, prompts)
         parts = zip(ids, shown, sequences, sources, after, strict=True)
         return [self._cell(Tokens(part, text, None, whole, cut, "", more)) for part, text, whole, cut, more in parts]

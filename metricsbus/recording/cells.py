@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     sources: Sequence[Any] | None = None
     #: The text that comes before ``original``, and each text that goes on from it.
     before: str = ""
-    after: Sequence[str] = ()
+    after: tuple[str, ...] = ()
 
 
 class Column:

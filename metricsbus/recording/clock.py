@@ -3,8 +3,6 @@
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -53,22 +51,23 @@ class Clock:
             self._open = self._open[:-1]
             self._mark()
 
-    @contextmanager
-    def span(self, name: str) -> Iterator[None]:
-        """On another thread, as for an async reward function, the time is counted beside the training thread's."""
+    def span(self, name: str) -> "_Span":
+        """For a ``with`` block."""
+        return _Span(self, name)
+
+    def begin(self, name: str) -> tuple[str, ...] | float:
+        """Gives what ``end`` needs. Another thread's time, as an async reward's, is counted beside this thread's."""
         if threading.get_ident() != self._thread:
-            started = time.perf_counter()
-            try:
-                yield
-            finally:
-                self._beside[name] += time.perf_counter() - started
-            return
+            return time.perf_counter()
         outer, self._open = self._open, (*self._open, name)
         self._mark()
-        try:
-            yield
-        finally:
-            self._open = outer
+        return outer
+
+    def end(self, name: str, begun: tuple[str, ...] | float) -> None:
+        if isinstance(begun, float):
+            self._beside[name] += time.perf_counter() - begun
+        else:
+            self._open = begun
             self._mark()
 
     def read(self, steps: int, tokens: float) -> Timing:
@@ -100,3 +99,16 @@ class Clock:
             self._seconds[spans] += event.elapsed_time(self._marks[0][0]) / 1e3
             if self._backend is not None:
                 self._spare_events.append(event)
+
+
+class _Span:
+    """A class, since a generator's context manager costs several times as much, and a step has dozens of these."""
+
+    def __init__(self, clock: Clock, name: str) -> None:
+        self._clock, self._name = clock, name
+
+    def __enter__(self) -> None:
+        self._begun = self._clock.begin(self._name)
+
+    def __exit__(self, *error: object) -> None:
+        self._clock.end(self._name, self._begun)

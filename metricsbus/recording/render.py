@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metricsbus.common.notices import Notices
-from metricsbus.recording.cells import Indices, Tokens, map_distinct, read_cells
+from metricsbus.recording.cells import Indices, Tokens, read_cells
 from metricsbus.recording.edges import CONTEXT_CHARS, MAX_WHOLE_CHARS, CellRedactor, texts_in
 from metricsbus.recording.rows import BUILT_IN, EXAMPLE_SUFFIX, PROMPT_ID, SCORES, ColumnKey, Rows
 from metricsbus.recording.sample_buffer import Chosen
@@ -32,6 +32,8 @@ class Rendered(NamedTuple):
     #: None if the cell could not be decoded or redacted. All of its row's text is then withheld.
     content: Content | None
     was_redacted: bool = False
+    #: Whether it may be cached.
+    is_small: bool = True
 
 
 class Renderer:
@@ -54,7 +56,7 @@ class Renderer:
             return raw
         generated = key[0] == BUILT_IN and key[1] in rows.generated
         fresh = dict(zip(missing, self._render(raw, redactor, generated), strict=True))
-        cache.update({index: cell for index, cell in fresh.items() if _is_small(cell)})
+        cache.update({index: cell for index, cell in fresh.items() if type(cell) is Rendered and cell.is_small})
         return [fresh[index] if index in fresh else cache[index] for index in indices]
 
     def redacted(self, chosen: Iterable[Chosen]) -> list[Row]:
@@ -78,34 +80,39 @@ class Renderer:
 
     def _render(self, cells: Sequence[Any], redactor: Redactor, generated: bool) -> list[Any]:
         """Most batches are plain text or chats with no trace of a secret, and one search of them all shows that."""
-        plain = dict(zip(map(id, cells), map_distinct(lambda x: self._plain(x, generated), cells), strict=True))
-        all_are_clean = redactor.leaves_alone([found[1] for found in plain.values() if found is not None])
+        keys = list(map(id, cells))
+        distinct = dict(zip(keys, cells, strict=True))  # a group's prompt is one object
+        plain = {key: found for key, cell in distinct.items() if (found := self._plain(cell, generated)) is not None}
+        if not redactor.leaves_alone([text for _, text in plain.values()]):
+            plain = {key: found for key, found in plain.items() if redactor.leaves_alone([found[1]])}
+        done = {key: Rendered(content, False, len(text) <= _MAX_CACHED_CHARS) for key, (content, text) in plain.items()}
+        done |= {key: self._render_one(cell, redactor, generated) for key, cell in distinct.items() if key not in done}
+        return [done[key] for key in keys]
 
-        def render(cell: Any) -> Any:
-            if (found := plain[id(cell)]) is not None and (all_are_clean or redactor.leaves_alone([found[1]])):
-                return Rendered(found[0])
-            if is_number(cell):
-                return as_number(cell)
-            redact = CellRedactor(redactor)
-            try:
-                return Rendered(self._content(cell, redact, generated), redact.changed)
-            except Exception as error:
-                self._withhold(error)
-                return Rendered(None)
-
-        return map_distinct(render, cells)
+    def _render_one(self, cell: Any, redactor: Redactor, generated: bool) -> Any:
+        if is_number(cell):
+            return as_number(cell)
+        redact = CellRedactor(redactor)
+        try:
+            content = self._content(cell, redact, generated)
+        except Exception as error:
+            self._withhold(error)
+            return Rendered(None)
+        return Rendered(content, redact.changed, not content.images and len(content.text) <= _MAX_CACHED_CHARS)
 
     def _plain(self, cell: Any, generated: bool) -> tuple[Content, str] | None:
         """For a cell that needs no decoding: its content if nothing is to be redacted, and the text to search."""
-        value, before, after = cell, "", list[str]()
+        value, before, after = cell, "", tuple[str, ...]()
         if type(cell) is Tokens:
             if cell.sources is not None or (cell.written is not None and not cell.written.all()):
                 return None
             value = self.decoder.without_end(cell.original) if type(cell.original) is str else cell.original
-            before, after = cell.before[-CONTEXT_CHARS:], [text[:CONTEXT_CHARS] for text in cell.after]
+            before, after = cell.before[-CONTEXT_CHARS:], cell.after
         if (content := plain_content(value, generated)) is None or len(content.text) > MAX_WHOLE_CHARS:
             return None
-        return content, "\n".join([content.text + text for text in after]) if after else before + content.text
+        return content, "\n".join(
+            [content.text + text[:CONTEXT_CHARS] for text in after]
+        ) if after else before + content.text
 
     def _content(self, cell: Any, redact: CellRedactor, generated: bool) -> Content:
         if not isinstance(cell, Tokens):
@@ -223,11 +230,6 @@ def is_number(cell: Any) -> bool:
 
 def as_number(cell: Any) -> Any:
     return cell if type(cell) in NUMBER_TYPES else cell.tolist()
-
-
-def _is_small(cell: Any) -> bool:
-    content = cell.content if type(cell) is Rendered else None
-    return content is None or (not content.images and len(content.text) <= _MAX_CACHED_CHARS)
 
 
 def _names_its_speakers(completion: Any) -> bool:

@@ -85,10 +85,10 @@ class SampleBuffer:
             if len(self._pending) > MAX_BATCHES or self._nbytes > MAX_BYTES:
                 self._kept = list(map(_copied, self._choose(only_arrived=True)))
 
-    def end_window(self) -> list[Chosen]:
-        """Enough rows that choosing among all ranks' misses nothing. It waits for the device, so call it at a log."""
+    def end_window(self, spare: bool = True) -> list[Chosen]:
+        """With ``spare``, enough rows that choosing again after a merge misses nothing. It waits for the device."""
         self._offer_rollout()
-        chosen = self._choose(only_arrived=False)
+        chosen = self._choose(only_arrived=False, spare=spare)
         self._kept, self._has_split_units = [], False
         return chosen
 
@@ -112,7 +112,7 @@ class SampleBuffer:
         self._nbytes += sum([reuse.kl.nbytes for reuse in rollout.reuses])
         self._rollout = _LatestRollout(rollout.id, rollout.earlier + rollout.new)
 
-    def _choose(self, only_arrived: bool) -> list[Chosen]:
+    def _choose(self, only_arrived: bool, spare: bool = True) -> list[Chosen]:
         ready, pending, self._pending = [], self._pending, []
         for batch in pending:
             if only_arrived and not batch.rows.arrived():
@@ -126,7 +126,7 @@ class SampleBuffer:
         candidates = np.concatenate([batch.candidates for batch in batches])
         _, first, counts = np.unique(candidates["unit"], return_index=True, return_counts=True)
         self._has_split_units |= bool((counts % candidates["size"][first]).any())
-        keep = choose(candidates, self._limit, spare=True, split=self._has_split_units)
+        keep = choose(candidates, self._limit, spare=spare, split=spare and self._has_split_units)
         bounds = pairwise(accumulate([len(batch.indices) for batch in batches], initial=0))
         kept = [keep[start:stop].nonzero()[0].tolist() for start, stop in bounds]
         return [
