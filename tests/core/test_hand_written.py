@@ -21,6 +21,8 @@ PAIRS = tiny.pairs(7).map(
     lambda row: {f"{name}_ids": TOKENIZER.encode(row[name]) for name in ("prompt", "chosen", "rejected")}
 )
 PROMPTS = tiny.prompts(5)
+#: The token ids of what this rank has sampled, by prompt, text and length.
+SAMPLED = {}
 
 
 class HandWritten(Trainer):
@@ -65,19 +67,20 @@ def share_of_a(completion_ids, number, **_):
 def sample(model, rows):
     prompts = [TOKENIZER.encode(row["prompt"]) for row in rows]
     made = LocalSampler(model, Sampling(max_new_tokens=5)).generate(prompts, n=3, seed=rows[0]["number"])
+    for rollout in made:
+        ids = rollout.completion_ids
+        SAMPLED[rows[rollout.group]["prompt"], TOKENIZER.decode(ids, skip_special_tokens=True), len(ids)] = ids
     return made, collate_rollouts(made, tiny.PAD, padding_free=True)
 
 
 def reinforce(model, rows):
     made, batch = sample(model, rows)
     totals, policy = Rewards(share_of_a, TOKENIZER)(made, rows).total, token_logprobs(model, batch)
-    current().samples(ids=[" ".join(map(str, rollout.completion_ids)) for rollout in made])
     return -(policy.layout.sum(policy.logprobs) * (totals - 0.5)).mean()
 
 
 def sampler_only(model, rows):
-    made, batch = sample(model, rows)
-    current().samples(ids=[" ".join(map(str, rollout.completion_ids)) for rollout in made])
+    _, batch = sample(model, rows)
     return model(input_ids=batch["input_ids"]).logits.square().mean()
 
 
@@ -95,13 +98,19 @@ def train_all(folder):
         with no_notices():
             trainer.train()
             trainer.evaluate()
+    return SAMPLED
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def trained(tmp_path_factory):
     """On two ranks, whose last batches have filler."""
-    run_ranks(2, train_all, folder := tmp_path_factory.mktemp("hand"))
-    return folder
+    first, second = run_ranks(2, train_all, folder := tmp_path_factory.mktemp("hand"))
+    return folder, first | second
+
+
+@pytest.fixture
+def folder(trained):
+    return trained[0]
 
 
 def logs_of(run, split):
@@ -138,12 +147,13 @@ def test_pairs_get_the_policys_metrics_and_none_that_need_the_loss(split, folder
 
 @splits
 @pytest.mark.parametrize("name", ["reinforce", "sampler only"])
-def test_each_completion_is_kept_once_with_the_metrics_of_the_parts_used(name, split, folder):
+def test_each_completion_is_kept_once_with_the_metrics_of_the_parts_used(name, split, trained):
+    folder, sampled = trained
     examples, logs = load_run(folder / name, "examples", splits=split), logs_of(folder / name, split)
-    ids = [list(map(int, text.split())) for text in examples.ids]
+    texts = examples.completion.str.replace("<pad>", "")  # text that we decode shows it
+    ids = [sampled[key] for key in zip(examples.prompt, texts, examples.length, strict=True)]
     assert sorted(examples.prompt) == sorted(list(PROMPTS["prompt"]) * 3)
     assert list(examples.prompt_id) == list(map(prompt_id, examples.prompt))
-    assert list(examples.completion) == TOKENIZER.batch_decode(ids, skip_special_tokens=True)
     assert logs["completions/mean_length"] == pytest.approx(sum(map(len, ids)) / 15)
     assert open_run(folder / name).kind == "rollouts" and "advantage" not in examples
     if name == "reinforce":

@@ -53,4 +53,5 @@ def held_bytes(trainer):
     tensors = [*trainer.model.parameters(), *(trainer.ref_model.parameters() if trainer.ref_model else ())]
     tensors += [value for state in trainer.optimizer.state.values() for value in state.values()]
     local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
-    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in local}.values())
+    # Not their storage: on a CPU, DistributedConfig's shards are views of the memory-mapped checkpoint.
+    return sum(tensor.nbytes for tensor in local)
