@@ -206,5 +206,5 @@ def _answers(side: Side, prompts: Sequence[str], means: np.ndarray, highest: np.
     chosen = np.where(highest, means.argmax(axis=0), means.argmin(axis=0))
     answers: dict[str, Answer] = {}
     for number, scores in enumerate(side):
-        answers |= scores.answers({prompts[n]: bool(highest[n]) for n in np.flatnonzero(chosen == number)})
+        answers |= scores.answers({prompts[n]: bool(highest[n]) for n in np.flatnonzero(chosen == number).tolist()})
     return answers

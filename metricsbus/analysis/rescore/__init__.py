@@ -1,13 +1,15 @@
 """Scores a run's stored completions with other rewards, and writes the result as a new run."""
 
 import os
+import secrets
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from metricsbus.analysis.rescore import changes
 from metricsbus.analysis.rescore.advantages import AdvantageRule, Scores, groups_per_batch, rule_of
@@ -27,6 +29,18 @@ _OLD_POLICY = (
     "This is the old policy's text, so it cannot show what a model would learn from the new reward. "
     "It may find a loophole that none of these completions uses: train again, then compare."
 )
+
+
+class _Request(NamedTuple):
+    rewards: list[Reward]
+    output: Path
+    dataset: Any
+    correct: str | None
+    split: str | None
+    steps: str | int | range | None
+    sample: int | None
+    resume: bool
+    limit: int
 
 
 def rescore(
@@ -53,43 +67,60 @@ def rescore(
     source, output = open_run(run), Path(output).expanduser()
     _check_request(source, output, limit)
     chosen = choose_rewards(rewards, _stored_functions(source))
-    with source.require_examples() as examples:
-        every = read_rollouts(examples, groups_per_batch(source.config))
-        rule = rule_of(source, _stored_scores(source, every), every)
-        rollouts = in_steps_and_split(every, steps, split)
-        supplied = None if dataset is None else Dataset(dataset, set(rollouts.table["prompt_id"].unique().to_pylist()))
-        arguments = Arguments(examples, chosen, supplied)
-        rollouts, notes = arguments.scorable(rollouts)
-        rollouts = sample_of(rollouts, sample)
-        correctness = choose_correctness(correct, [reward.name for reward in chosen], examples, every)
-        fingerprint = "" if supplied is None else supplied.fingerprint
-        scorers = [Scorer(reward, rollouts, output, fingerprint) for reward in chosen if reward.function is not None]
-        notes += [*arguments.limits(rollouts), *_advantage_notes(source, rule, every, rollouts), *source.gaps()]
-        notes += [correctness.note] if correctness.note else []
-        for scorer in scorers:
-            if count := scorer.load_saved(resume):
-                notes.append(f"Using {counted(count, 'score')} of {scorer.name} that an earlier try saved.")
-        for note in notes:
-            print(f"metricsbus: {safe(note)}", file=sys.stderr)
+    request = _Request(chosen, output, dataset, correct, split, steps, sample, resume, limit)
+    scratch = output / f".before-{secrets.token_hex(4)}"
+    try:
+        with source.require_examples() as examples:
+            result, before = _rescored(examples, request, scratch)
+        # Only now, so that the memory of the two parts does not add up.
+        pa.default_memory_pool().release_unused()
+        return result | changes.verdict_changes(before, output)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
-        score_all(scorers, rollouts, arguments)
-        old, new = (
-            _old_scoring(source, rollouts, rule),
-            _new_scoring(source, rollouts, rule, chosen, scorers, correctness),
-        )
-        write(output, examples, rollouts, new, arguments)
-        for scorer in scorers:
-            scorer.saved.remove()
-        return {
-            "run": source.name,
-            "output": str(output),
-            "of": len(every),
-            **changes.group_changes(rollouts, rule, old, new),
-            "rewards": changes.reward_changes(old, new, [scorer.name for scorer in scorers]),
-            **changes.largest_changes(examples, rollouts, old, new, limit),
-            **_verdict_changes(examples, output, rollouts, old, is_whole=len(rollouts) == len(every)),
-            "notes": [_OLD_POLICY, *notes, *_scoring_notes(scorers)],
-        }
+
+def _rescored(examples: Examples, request: _Request, scratch: Path) -> tuple[dict[str, Any], Path]:
+    """Writes the new run. Returns what changed, and the folder of the same completions with their old rewards."""
+    source, rewards = examples.run, request.rewards
+    every = read_rollouts(examples, groups_per_batch(source.config))
+    rule = rule_of(source, _stored_scores(source, every), every)
+    rollouts = in_steps_and_split(every, request.steps, request.split)
+    dataset = None
+    if request.dataset is not None:
+        dataset = Dataset(request.dataset, set(rollouts.table["prompt_id"].unique().to_pylist()))
+    arguments = Arguments(examples, rewards, dataset)
+    rollouts, notes = arguments.scorable(rollouts)
+    rollouts = sample_of(rollouts, request.sample)
+    correctness = choose_correctness(request.correct, [reward.name for reward in rewards], examples, every)
+    fingerprint = "" if dataset is None else dataset.fingerprint
+    scorers = [Scorer(one, rollouts, request.output, fingerprint) for one in rewards if one.function is not None]
+    notes += [*arguments.limits(rollouts), *_advantage_notes(source, rule, every, rollouts), *source.gaps()]
+    notes += [correctness.note] if correctness.note else []
+    for scorer in scorers:
+        if count := scorer.load_saved(request.resume):
+            notes.append(f"Using {counted(count, 'score')} of {scorer.name} that an earlier try saved.")
+    for note in notes:
+        print(f"metricsbus: {safe(note)}", file=sys.stderr)
+
+    score_all(scorers, rollouts, arguments)
+    old, new = _old_scoring(source, rollouts, rule), _new_scoring(source, rollouts, rule, rewards, scorers, correctness)
+    before = source.folder
+    if len(rollouts) < len(every):
+        # Fewer completions show less. To be called gone, a finding must show in these same ones under the old rewards.
+        write(before := scratch, examples, rollouts, old, Arguments(examples, (), None))
+    write(request.output, examples, rollouts, new, arguments)
+    for scorer in scorers:
+        scorer.saved.remove()
+    result = {
+        "run": source.name,
+        "output": str(request.output),
+        "of": len(every),
+        **changes.group_changes(rollouts, rule, old, new),
+        "rewards": changes.reward_changes(old, new, [scorer.name for scorer in scorers]),
+        **changes.largest_changes(examples, rollouts, old, new, request.limit),
+        "notes": [_OLD_POLICY, *notes, *_scoring_notes(scorers)],
+    }
+    return result, before
 
 
 def _check_request(source: Run, output: Path, limit: int) -> None:
@@ -172,14 +203,3 @@ def _scoring_notes(scorers: Sequence[Scorer]) -> list[str]:
         if infinite := int(np.isinf(scorer.values).sum()):
             notes.append(f"{scorer.name} gave {counted(infinite, 'infinite score')}, whose groups get no advantages.")
     return notes
-
-
-def _verdict_changes(
-    examples: Examples, output: Path, rollouts: Rollouts, old: Scoring, is_whole: bool
-) -> dict[str, Any]:
-    if is_whole:
-        return changes.verdict_changes(examples.run.folder, output)
-    # Fewer completions show less. To be called gone, a finding must show in these same ones under the old rewards.
-    with TemporaryDirectory(prefix=".before-", dir=output) as before:
-        write(Path(before), examples, rollouts, old, Arguments(examples, (), None))
-        return changes.verdict_changes(Path(before), output)

@@ -24,7 +24,7 @@ class Scores:
 
     def totals(self) -> np.ndarray:
         """NaN where every function gave None."""
-        totals, is_scored = np.float64(0), np.False_
+        totals, is_scored = np.zeros(1), np.zeros(1, dtype=bool)
         with np.errstate(invalid="ignore"):  # a function may give inf
             for name, values in self.values.items():
                 totals = totals + np.where(np.isnan(values), 0, values * self.weights[name])

@@ -100,14 +100,14 @@ def verdict_changes(before: Path, after: Path) -> dict[str, Any]:
     """What ``explain`` and ``check`` find in two runs of the same completions."""
     explained = [explain(before), explain(after)]
     checked = [found["check"] for found in explained]
-    problems = _sorted_out(*map(_problems, checked), lambda a, b: a["name"] == b["name"])
+    problems = _sorted_out(_problems(checked[0]), _problems(checked[1]), lambda a, b: a["name"] == b["name"])
     # A problem that could not be looked for is not gone.
     skipped = {one["name"] for one in checked[1]["skipped"]}
     problems["unchecked"] = [one for one in problems["gone"] if one["name"] in skipped]
     problems["gone"] = [one for one in problems["gone"] if one["name"] not in skipped]
     shares = [(found["wrong_over_right"] or {}).get("share") for found in explained]
     return {
-        "findings": _sorted_out(*map(_findings, explained), _are_one_pattern),
+        "findings": _sorted_out(_findings(explained[0]), _findings(explained[1]), _are_one_pattern),
         "enough_for_findings": all((found["searched"] or {}).get("enough") for found in explained),
         "problems": problems,
         "wrong_over_right": dict(zip(("before", "after"), shares, strict=True)),

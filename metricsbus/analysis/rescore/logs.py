@@ -58,7 +58,7 @@ class Logs:
         steps = np.unique([log.entry.step for log in run.logs() if _has_training_rewards(log.entry)])
         firsts = rollouts.table.select(["split", "evaluation", "first_step"]).take(starts_of(rollouts.batch))
         #: Each batch's window, and the rows of each window's batches.
-        self._windows = [_window_of(*row.values(), steps) for row in firsts.to_pylist()]
+        self._windows = [_window_of(steps, *row.values()) for row in firsts.to_pylist()]
         self._rows: dict[Window, list[slice]] = defaultdict(list)
         for window, rows in zip(self._windows, slices_of(rollouts.batch), strict=True):
             self._rows[window].append(rows)
@@ -122,7 +122,7 @@ def _has_training_rewards(entry: Entry) -> bool:
     return entry.split == "train" and ("reward" in entry.metrics or "reward" in entry.counts)
 
 
-def _window_of(split: str, evaluation: str | None, step: int, logged_steps: np.ndarray) -> Window:
+def _window_of(logged_steps: np.ndarray, split: str, evaluation: str | None, step: int) -> Window:
     """Training's completions are in the first log after they were generated."""
     if split == "train" and (later := np.searchsorted(logged_steps, step)) < len(logged_steps):
         step = int(logged_steps[later])

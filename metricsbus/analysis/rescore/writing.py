@@ -130,7 +130,7 @@ class _ExampleMaker:
         for cell, values in self._extras.items():
             cells[cell] = [_content(*one) if isinstance(one, list | tuple) else one for one in values[chunk]]
         cells |= self._from_dataset(rows, cells)
-        shared = {"from_dataset": self._stored_once, "roles": self._roles}
+        shared: dict[str, Any] = {"from_dataset": self._stored_once, "roles": self._roles}
         pairs = zip(rows.select(_IDENTITY).to_pylist(), zip(*cells.values(), strict=True), strict=True)
         return [Example(**identity, **shared, cells=dict(zip(cells, row, strict=True))) for identity, row in pairs]
 
