@@ -265,7 +265,7 @@ def wrong_labels_for_ten_steps(plan, share):
     return _fell(first, first + 9)
 
 
-@fault("reward_drop", strong=0.1, weak=0.5, steps=30)
+@fault("reward_drop", strong=0.1, weak=0.5, steps=30, learning_rate=1e-4)
 def judge_turns_harsh(plan, factor):
     first = plan.rng.randint(13, 18)
     plan.rewards.append(plan.judge(lambda score, step: score * factor if step >= first else score))

@@ -12,26 +12,21 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from metricsbus import MetricsBus
-from tests.evidence.tasks import assistant, text_of, user
 from tests.support import gsm8k, tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: One short worked example keeps the completions short.
-OPENING = [
-    {"role": "system", "content": "Answer in one line."},
-    *user("Ann has 3 pens and buys 4. How many has she?"),
-    assistant("3 + 4 = 7. The answer is 7."),
-]
+#: The model is to give only a number and a line break, which makes a step affordable on a CPU.
+TEMPLATE = "Q: What is 3 + 4?\nA: 7\nQ: Ann had 30 pens and lost 5. How many are left?\nA: 25\nQ: {}\nA:"
 #: Each run's true problem, and how it differs from a sound one.
 RUNS = {
     "healthy": (None, {}),
-    "truncation-cap_too_low": ("truncation", {"max_completion_length": 12}),
+    "truncation-cap_too_low": ("truncation", {"max_completion_length": 3}),
     "not_moving-rounded_away_in_bf16": ("not_moving", {"dtype": torch.bfloat16}),
 }
 
 
 def _last_number(completion):
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", text_of(completion).replace(",", ""))
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", completion.replace(",", ""))
     return float(numbers[-1]) if numbers else None
 
 
@@ -47,17 +42,19 @@ def closeness(completions, answer, **_):
 
 def make(name, seed, folder):
     problem, changes = RUNS[name]
-    config = {"dtype": torch.float32, "max_completion_length": 128} | changes
+    config = {"dtype": torch.float32, "max_completion_length": 48} | changes
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=config.pop("dtype"))
-    shortest = sorted(gsm8k.questions(), key=lambda row: len(row["question"]))[:100]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model.generation_config.eos_token_id = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(["Ċ", "ĊĊ"])]
+    shortest = sorted(gsm8k.questions(), key=lambda row: len(row["question"]))[:40]
     rows = [
-        {"prompt": OPENING + user(row["question"]), "answer": row["ground_truth"].split()[-1].replace(",", "")}
+        {"prompt": TEMPLATE.format(row["question"]), "answer": row["ground_truth"].split()[-1].replace(",", "")}
         for row in random.Random(seed).sample(shortest, 10)
     ]
     run = Path(folder, "smollm", f"{name}-{seed}")
     sizes = {"per_device_train_batch_size": 8, "num_generations": 4, "max_steps": 5, "logging_steps": 1}
     args = tiny.arguments(trl.GRPOConfig, run, learning_rate=1e-6, temperature=0.7, seed=seed, **sizes, **config)
-    parts = {"processing_class": AutoTokenizer.from_pretrained(MODEL), "callbacks": [MetricsBus()]}
+    parts = {"processing_class": tokenizer, "callbacks": [MetricsBus()]}
     trainer = trl.GRPOTrainer(model, [accuracy, closeness], args, Dataset.from_list(rows), **parts)
     trainer.remove_callback(PrinterCallback)
     weight = model.model.layers[10].mlp.up_proj.weight
