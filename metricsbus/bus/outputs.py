@@ -72,7 +72,7 @@ class Outputs:
 
     def wait_for_sinks(self) -> None:
         if self._dispatcher is not None:
-            self._dispatcher.settle()
+            self._dispatcher.wait_for_shared_writers()
 
     def close(self) -> None:
         try:

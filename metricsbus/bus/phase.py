@@ -75,20 +75,23 @@ class Phase:
         self.local_tokens += table.state(TOKENS).total
         return table
 
-    def collect_rows(self, renderer: Renderer) -> None:
-        """Move the collector's candidates for the table to ``unsent_rows``."""
+    def collect_rows(self, renderer: Renderer, spare: bool = True) -> None:
+        """Move the collector's candidates for the table to ``unsent_rows``; ``spare`` ones are for a later merge."""
         collector = self.collector
-        rows = renderer.redacted(collector.samples.end_window())
+        rows = renderer.redacted(collector.samples.end_window(spare))
         if self.unsent_rows:
             rows = samples.final([*self.unsent_rows, *rows], collector.setup.max_samples, spare=True)
         self.unsent_rows = rows
 
-    def exchange(self, tables: Sequence[Table], notes: dict[str, Any], renderer: Renderer) -> list[Parcel]:
+    def exchange(
+        self, tables: Sequence[Table], notes: dict[str, Any], renderer: Renderer, ends_window: bool
+    ) -> list[Parcel]:
         """Add what all ranks bring to ``table`` and ``rows``. Each parcel's last table is that rank's probe."""
         setup = self.collector.setup
         probe = Table() if self.probe is None else self.probe.window.table()
         self.probe, self.losses = None, []
-        self.collect_rows(renderer)
+        has_all_rows = ends_window and setup.ranks.count == 1 and not (self.rows or self.unsent_rows)
+        self.collect_rows(renderer, spare=not has_all_rows)
         rows, self.unsent_rows = self.unsent_rows, []
         if self.restored.reductions:
             tables, self.restored = [Table.merge_alike([*tables, self.restored])[0]], Table()

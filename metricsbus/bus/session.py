@@ -268,7 +268,7 @@ class Session:
             rank, phase.probe, phase.losses, adapter.half_precision or phase.half_precision
         )
         notes["timing"] = None if steps is None else phase.collector.clock.read(steps, phase.local_tokens)
-        parcels = phase.exchange(tables, notes, self._renderer)
+        parcels = phase.exchange(tables, notes, self._renderer, ends_window=steps is not None)
         phase.merged_at = self.trainer.state.global_step
         self.attempts.confirm(parcels[0].notes["attempt"])
         reports, probes = [parcel.notes["report"] for parcel in parcels], [parcel.tables[-1] for parcel in parcels]

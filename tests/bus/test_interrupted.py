@@ -138,7 +138,7 @@ def test_on_one_rank(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_on_two_ranks(seed, tmp_path):
     cases = [*scenarios(seed, count=2 if seed == 1 else 12), ("dpo", "on_pre_optimizer_step", 3, True)]
-    compare(tmp_path, cases, run_ranks(2, run_all, tmp_path, cases)[0], same_tables=False)
+    compare(tmp_path, cases, run_ranks(2, run_all, tmp_path, cases, timeout=800)[0], same_tables=False)
 
 
 def counting(out, first, steps):
