@@ -6,12 +6,14 @@ import random
 import re
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
 
 from metricsbus import load_run, rescore
 from metricsbus.cli import main
+from metricsbus.reader import open_run
 from metricsbus.text.content import content_of
 from tests.analysis.made import example, pair, printed, refused, run_of
 
@@ -297,3 +299,13 @@ if __name__ == "__main__": open("ran", "w")
     ]:
         assert cause in refused(capsys, "rescore", "--output", "c", *arguments.split())
         assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.parametrize("sample", ["resumed", "imported"])
+def test_a_run_of_an_earlier_release_keeps_its_groups_and_advantages(sample, tmp_path):
+    run = Path(__file__).parents[1] / "formats/2" / sample
+    rescore(run, [*open_run(run).rewards, (length, 0)], tmp_path)
+    old, new = (
+        load_run(one, "examples").sort_values(["split", "step", "group", "completion"]) for one in (run, tmp_path)
+    )
+    assert list(new.advantage) == pytest.approx(list(old.advantage), abs=1e-6) and list(new.group) == list(old.group)
