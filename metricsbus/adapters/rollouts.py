@@ -175,13 +175,12 @@ class RollingOut(Generic):
 def _task(environment: Any, row: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """The dataset's row, if more than its prompt makes the task: it picks an environment, or ``reset`` reads it."""
     hidden = row.keys() - {"prompt", "image", "images"}
-    names, reads_kwargs = _reset_reads(type(environment))
+    names, reads_kwargs = _reset_reads(getattr(type(environment), "reset", None))
     return row if "environment" in hidden or hidden & names or (hidden and reads_kwargs) else None
 
 
 @cache
-def _reset_reads(kind: Any) -> tuple[set[str], bool]:
-    reset = getattr(kind, "reset", None)
+def _reset_reads(reset: Any) -> tuple[set[str], bool]:
     return set(named_columns(reset)), uses_kwargs(reset)
 
 

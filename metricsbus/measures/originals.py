@@ -27,7 +27,7 @@ def original(batch: Batch, *names: str) -> Originals:
 
 def prompt_ids(prompts: Sequence[Any], images: Sequence[Any]) -> list[str | None]:
     """None for a prompt that is None."""
-    if any(images):
+    if set(map(type, images)) - {type(None)}:
         pairs = zip(prompts, images, strict=True)
         return [None if prompt is None else prompt_id(prompt, pictures) for prompt, pictures in pairs]
     return map_distinct(lambda prompt: None if prompt is None else prompt_id(prompt), prompts)

@@ -79,7 +79,7 @@ def _completion_rows(seen: Completions, batch: Batch) -> Rows:
             found = [*prompt_ids(shown, ())]  # type: ignore[list-item]
         if tasks is None:
             return found
-        return [known if tasks[n] is None else task_id(tasks[n]) for n, known in zip(indices, found, strict=True)]
+        return [known if (row := tasks[n]) is None else task_id(row) for n, known in zip(indices, found, strict=True)]
 
     def turns(index: int) -> int:
         # With a rollout_func, only the mask tells where the environment spoke.

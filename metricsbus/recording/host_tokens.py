@@ -54,7 +54,7 @@ class HostTokens:
     def scores(self, sequences: Indices) -> list[dict[str, np.ndarray]]:
         """What the token view shows of each sequence's counted tokens."""
         names = [name for name in ("logprob", "entropy", "reference") if name in self._copies]
-        found = {name: self.read(name, "counted", sequences) for name in names}
+        found: dict[str, list[np.ndarray]] = {name: self.read(name, "counted", sequences) for name in names}
         if "reference" in found:
             with np.errstate(invalid="ignore"):
                 found["logratio"] = list(map(np.subtract, found["logprob"], found.pop("reference")))

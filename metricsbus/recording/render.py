@@ -180,7 +180,7 @@ class Renderer:
         made = []
         for n, candidate in enumerate(map(Candidate._make, candidates.tolist())):
             cells = {name: column[n] for name, column in columns.items()}
-            texts = {name: cell.content for name, cell in cells.items() if type(cell) is Rendered}
+            texts: dict[str, Any] = {name: cell.content for name, cell in cells.items() if type(cell) is Rendered}
             if not all(texts.values()):
                 continue
             if not math.isnan(candidate.kl):

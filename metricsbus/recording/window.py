@@ -153,11 +153,11 @@ class Window:
         if stat.slice_by is not None:
             if unsliceable:
                 raise ValueError(f"{key!r}: slice_by needs a value for each example, and does not go with histogram().")
-            return alignment.slices(key, stat.values, stat.batch, stat.slice_by, self._label)
+            return alignment.slices(key, stat.values, stat.batch, stat.slice_by, self._label or Labeler())
         assert self.slice_by is not None
         if unsliceable or stat.batch is None or (self._column_may_lack and not stat.batch.columns.has(self.slice_by)):
             return None
-        return alignment.slices(key, stat.values, stat.batch, self.slice_by, self._label)
+        return alignment.slices(key, stat.values, stat.batch, self.slice_by, self._label or Labeler())
 
     def _count(self, values: int) -> None:
         self._held += CALL_COST + values
