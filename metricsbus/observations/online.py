@@ -147,8 +147,6 @@ class GroupRewards(Observation):
         """This rank's part of values for all ranks."""
         return values if values.shape[0] == len(self) else values[self.start : self.start + len(self)]
 
-    own = local
-
     def per_group(self, values: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """Reduce ``[groups, group_size, ...]``, and give each of this rank's completions its group's result."""
         return reduce(values.unflatten(0, (-1, self.group_size))).index_select(0, self._groups)

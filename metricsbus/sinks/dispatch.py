@@ -40,8 +40,6 @@ class Dispatcher:
                 worker.wait_until(deadline)
         self._warn()
 
-    settle = wait_for_shared_writers
-
     def close(self) -> None:
         """Close each sink once it has written its queue, and wait for all that have not stalled."""
         for worker in self._workers:
