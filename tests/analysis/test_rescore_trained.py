@@ -7,7 +7,6 @@ import trl
 
 from metricsbus import MetricsBus, compare, load_run, rescore
 from metricsbus.cli import main
-from metricsbus.trainers import GRPOConfig, GRPOTrainer
 from tests.analysis.made import printed
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
@@ -53,7 +52,11 @@ def train(name, out, rewards, chat=False, **more):
     data, options = tiny.prompts(9, chat=chat), SIZES | LOGS | SETUPS[name] | more
     bus = MetricsBus(slice_by="source")
     if name.startswith(("rloo", "bundled")):
-        config, kind = (GRPOConfig, GRPOTrainer) if name == "bundled" else (trl.RLOOConfig, trl.RLOOTrainer)
+        config, kind = trl.RLOOConfig, trl.RLOOTrainer
+        if name == "bundled":
+            from metricsbus import trainers
+
+            config, kind = trainers.GRPOConfig, trainers.GRPOTrainer
         args = tiny.arguments(config, out, max_completion_length=8, learning_rate=0.02, **options)
         parts = {"train_dataset": data, "eval_dataset": data, "processing_class": tiny.tokenizer()}
         kind(stock.saved_model(out), reward_funcs=rewards, args=args, callbacks=[bus], **parts).train()
@@ -78,7 +81,9 @@ def assert_same_examples(trained, rescored):
     pd.testing.assert_frame_equal(table(trained), table(rescored), atol=2e-3, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.trl_latest) if n == "bundled" else n for n in SETUPS]
+)
 def test_the_same_functions_give_what_was_trained_on(name, tmp_path):
     functions = [accuracy, judge, other if name == "bundled" else brevity]
     train(name, tmp_path / "a", functions, chat=name == "grpo")
