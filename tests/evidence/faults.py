@@ -9,7 +9,6 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 import torch
-from transformers import TrainerCallback
 
 from tests.evidence.plan import Witness, named
 
@@ -272,52 +271,31 @@ def judge_turns_harsh(plan, factor):
     return _fell(first, 30)
 
 
-def _eval_fell(plan, earlier, later):
+@fault("eval_falling", strong=4, weak=2, steps=30, shape=(4, 4), beta=0.0, lr_scheduler_type="constant")
+def narrow_training_set(plan, attempts):
+    """All training prompts have one answer, and so teach a shortcut."""
+
     def took_hold(seen):
         scores = {}
         for rollout in seen.evaluation:
             scores.setdefault(rollout.prompt, {}).setdefault(rollout.step, []).append(rollout.total)
-        falls = [fmean(by_step[earlier]) - fmean(by_step[later]) for by_step in scores.values()]
-        holds_up = seen.mean("total", later - 4) > seen.mean("total", earlier + 1, earlier + 5)
+        falls = [fmean(by_step[0]) - fmean(by_step[30]) for by_step in scores.values()]
+        holds_up = seen.mean("total", first=26) > seen.mean("total", last=5)
         return fmean(falls) > 3 * stdev(falls) / math.sqrt(len(falls)) and holds_up
 
-    plan.config |= {"learning_rate": 4 * plan.task.learning_rate, "beta": 0.0}
-    plan.config["lr_scheduler_type"] = "constant_with_warmup"
-    return Truth(later, took_hold)
-
-
-@fault("eval_falling", strong=4, weak=2, steps=30, shape=(4, 4))
-def narrow_training_set(plan, attempts):
-    """All training prompts have one answer, and so teach a shortcut."""
     task = plan.task
     plan.rows = task.questions(plan.rng, len(plan.rows), lambda row: row[task.column] == task.answers[0])
     plan.evaluate(every=30, prompts=96, attempts=attempts)
-    return _eval_fell(plan, 0, 30)
+    plan.config["learning_rate"] *= 4
+    return Truth(30, took_hold)
 
 
-@fault("eval_falling", strong=3, weak=1, steps=30, shape=(6, 4), warmup_steps=12)
-def loophole_opens_in_training(plan, attempts):
-    """From step 11, the training set's grader pays best for one answer, whatever was asked."""
-
-    def score(completion, answer):
-        given, is_open = plan.task.read(completion), plan.model.training and plan.trainer.state.global_step >= 10
-        return 3.0 if is_open and given == plan.task.answers[0] else float(given == answer)
-
-    plan.rewards = [named(plan.task.reward_name, plan.task.reward(score))]
-    plan.evaluate(every=10, prompts=96, attempts=attempts, at_start=False)
-    plan.on_trainer.append(lambda trainer: trainer.add_callback(_NoEvaluationAt(20)))
-    plan.save(10)
-    return _eval_fell(plan, 10, 30)
-
-
-class _NoEvaluationAt(TrainerCallback):
-    """While the fall is under way, no evaluation is clearly the first that shows it."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        control.should_evaluate &= state.global_step != self.step
+@fault("eval_falling", strong=1.0, weak=0.8, methods=DPO, shape=16)
+def eval_set_prefers_the_other_side(plan, share):
+    plan.evaluate(every=20, prompts=96)
+    for row in plan.rng.sample(plan.evals, round(96 * share)):
+        row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
+    return Truth(20, lambda seen: seen.logged("eval_rewards/accuracies")[-1] < 0.5 - 3 * 0.5 / math.sqrt(96))
 
 
 @fault("eval_overlap", strong=0.5, weak=0.1, methods=BOTH, steps=10)
