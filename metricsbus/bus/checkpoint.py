@@ -52,7 +52,7 @@ class RankFiles(NamedTuple):
 
     #: They hold what came after this step.
     since: int
-    count: int
+    ranks: int
 
 
 @dataclass

@@ -123,7 +123,7 @@ class Checkpointing:
         self._check.distrusted |= saved.distrusted
         if (files := saved.rank_files) is not None:
             # Each file is read by one rank, which brings it to the next exchange.
-            share = range(setup.ranks.replica, files.count, setup.ranks.replicas) if setup.ranks.counts else ()
+            share = range(setup.ranks.replica, files.ranks, setup.ranks.replicas) if setup.ranks.counts else ()
             phase.restored, phase.merged_at = checkpoint.load_ranks(folder, files, share, setup.notices), files.since
         return saved.totals, resume
 

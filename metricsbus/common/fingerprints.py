@@ -89,7 +89,7 @@ def _callable_parts(function: Any, visited: set[int]) -> Iterator[str]:
     elif isinstance(function, FunctionType):
         yield _source(function)
         values = {name: function.__globals__[name] for name in _names(function.__code__) & function.__globals__.keys()}
-        values |= inspect.getclosurevars(function).nonlocals | (function.__kwdefaults__ or {})
+        values |= {**inspect.getclosurevars(function).nonlocals, **(function.__kwdefaults__ or {})}
         yield from _value_parts(values | {str(n): x for n, x in enumerate(function.__defaults__ or ())}, visited)
     elif hasattr(function, "__wrapped__"):
         yield from _callable_parts(function.__wrapped__, visited)
