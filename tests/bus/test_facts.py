@@ -16,7 +16,6 @@ from metricsbus.store.folder import read_manifest
 from tests.promises.trainers import RECIPES, build
 from tests.support import stock, tiny
 from tests.support.runs import lines, notices
-from tests.trainers import support as bundled
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -34,6 +33,10 @@ def accuracy(completions, **kwargs):
 
 def brevity(completions, source, **_):
     return [-len(text) for text in completions]
+
+
+def length(completions, **_):
+    return [float(len(completion)) for completion in completions]
 
 
 def test_a_grpo_run_describes_itself(tmp_path):
@@ -58,6 +61,8 @@ def test_a_grpo_run_describes_itself(tmp_path):
     [("DPO", ("pairs", "dpo")), ("GRPO", ("rollouts", "grpo")), ("OnlineDPO", ("pairs", "online_dpo"))],
 )
 def test_the_bundled_trainers_say_their_kind_and_rewards(name, expected, tmp_path):
+    from tests.trainers import support as bundled
+
     bundled.build(name, tmp_path, {"max_steps": 1}, callbacks=[MetricsBus(correct="reward")]).train()
     found = facts_of(tmp_path)
     assert (found.kind, found.method) == expected
@@ -71,7 +76,7 @@ def test_every_stock_trainer_says_its_kind_and_method(tmp_path):
     found = {}
     for name, recipe in RECIPES.items():
         rows, options = recipe.rows(4, 0), {"max_steps": 1, "per_device_train_batch_size": 2}
-        trainer = build(recipe, recipe.trainer_class(), tmp_path / name, rows, rows, [bundled.share_of_a], **options)
+        trainer = build(recipe, recipe.trainer_class(), tmp_path / name, rows, rows, [length], **options)
         trainer.add_callback(MetricsBus())
         with notices():
             trainer.train()
