@@ -68,7 +68,8 @@ def _walk(module: Any, prefix: str, seen: dict[int, Tensor] | None, values: bool
 def _whole_copy(module: nn.Module) -> nn.Module:
     """A copy with gathered weights, to merge an adapter into. FSDP2 refuses ``deepcopy``."""
     twin = object.__new__(type(module))
-    state = {name: copy.copy(x) if isinstance(x, dict | list | set) else x for name, x in vars(module).items()}
+    state: dict[str, Any] = dict(vars(module))
+    state |= {name: copy.copy(x) for name, x in state.items() if isinstance(x, dict | list | set)}
     for name, weight in module.named_parameters(recurse=False):
         state["_parameters"][name] = nn.Parameter(sharding.gathered(weight).clone(), requires_grad=False)
     state["_modules"] = {name: None if x is None else _whole_copy(x) for name, x in state["_modules"].items()}

@@ -36,6 +36,7 @@ class CoreTrainer(Trainer):
 
     loss_is_scaled_for_ga = True
     _config: ClassVar[Any]
+    model: Any
 
     def __init__(
         self, model: Any, ref_model: Any, args: Any, tokenizer: Any, peft_config: Any, *, reference: bool, **rest: Any
@@ -73,7 +74,7 @@ class CoreTrainer(Trainer):
             # With no model prepared yet, evaluate() would mark the policy as prepared, and train() then go without DDP.
             self.accelerator.prepare_model(torch.nn.Identity(), evaluation_mode=True)
 
-        self.ref_model = None if ref_model is None else self._placed_reference(self._loaded(ref_model, args))
+        self.ref_model: Any = None if ref_model is None else self._placed_reference(self._loaded(ref_model, args))
         # An adapted model is its own reference, with the trainable weights as they are now.
         self._initial = InitialWeights(self.model) if reference and ref_model is None else None
         for packed in (self.model, self.ref_model) if args.padding_free else ():
