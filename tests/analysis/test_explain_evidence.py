@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from metricsbus import compare
 from metricsbus.analysis.explain import explain
 from tests.analysis.made import printed
 from tests.analysis.planted import grpo, inserted
@@ -51,6 +52,10 @@ def test_the_recipe_catches_its_flawed_reward_and_the_guide_works_on_it(tmp_path
     assert f"diligence pays for {first['pattern']!r}" in done.stdout and result["wrong_over_right"]["share"] > 0
 
     monkeypatch.chdir(tmp_path)
+    assert re.search("no longer paid: .*verify", done.stdout) and "totals are not comparable" in done.stdout
+    assert compare("runs/flawed", "runs/flawed_fixed", metric="correct")["low"] > 0
+    steps = re.findall(r"^\d\. .*: metricsbus (.*)$", done.stdout, re.MULTILINE)
+    assert len(steps) == 3 and all(printed(capsys, *step.split()) for step in steps)
     guide = re.sub("runs/(fixed|swapped|airline)", "runs/flawed", (ROOT / "docs/guide.md").read_text())
     commands = re.findall("^metricsbus (\\w+ runs/flawed.*)$", guide, re.MULTILINE)
     _, *programs = re.findall("```python\n(.*?)```", guide, re.DOTALL)  # the first only adds the bus
