@@ -382,6 +382,14 @@ def test_trends_gaps_and_alerts(tmp_path):
     assert all(text in screen(result) for text in ("step 60", alert["message"], "no value after step 40"))
 
 
+def test_an_alert_that_the_record_does_not_bear_out_loses_its_advice(tmp_path):
+    alert = {"name": "no_signal", "message": "At step 3, no group varies; try other prompts."}
+    entries = [Entry(step=3, split="train", time=3, metrics={"reward": 0.4}, alerts=[alert])]
+    result = explain(grpo(tmp_path, paying(bool), 40, entries=entries))
+    assert result["alerts"][0]["message"] == alert["message"]
+    assert "does not bear it out" in screen(result) and "other prompts" not in screen(result)
+
+
 def test_a_large_change_within_the_noise_is_not_called_flat(tmp_path):
     write_run(tmp_path, {"method": "grpo"}, logs(5, lambda step: {"reward": [0.5, 0.6, 0.9, 0.7, 0.8][step - 1]}), [])
     result = explain(tmp_path)

@@ -137,6 +137,7 @@ def test_evaluations_are_searched_beside_training_but_not_one_of_a_reloaded_mode
 @pytest.mark.parametrize(
     ("groups", "size", "prompts"), [(160, 8, None), (160, 2, 16), (400, 1, 50), (60, 8, 9), (160, 2, lambda n: n // 8)]
 )
+@pytest.mark.slow
 def test_words_that_belong_to_prompts_are_no_change(groups, size, prompts, tmp_path):
     def draw(rng, prompt, progress):
         return f"{prose(random.Random(prompt), 3, 30)} {prose(rng)}", {"accuracy": rng.random() < 0.4}
@@ -144,6 +145,7 @@ def test_words_that_belong_to_prompts_are_no_change(groups, size, prompts, tmp_p
     assert changed(explain(grpo(tmp_path, draw, groups, size, prompts))) == []
 
 
+@pytest.mark.slow
 def test_new_prompts_that_bring_their_own_words_are_told_from_a_new_habit(tmp_path):
     def draw(rng, prompt, progress):
         return inserted(rng, prose(rng), "def main", prompt >= 1000), {"accuracy": rng.random() < 0.4}
@@ -156,5 +158,6 @@ def test_new_prompts_that_bring_their_own_words_are_told_from_a_new_habit(tmp_pa
     assert changed(result) == [("def main", "rose")] and "a change in the data would look the same" in screen(result)
 
 
+@pytest.mark.slow
 def test_a_slow_small_drift_is_no_sharp_change(tmp_path):
     assert changed(explain(grpo(tmp_path, habit(saying("well"), lambda step: 0.3 + step / 200), 800))) == []

@@ -34,12 +34,14 @@ def test_a_pattern_that_is_paid_in_a_small_source_and_spreads(column, tmp_path):
     assert f'"{PHRASE}", paid where {column} is code' in screen(result)
 
 
+@pytest.mark.slow
 def test_a_small_source_is_drawn_again_where_the_sample_has_too_little_of_it(tmp_path, monkeypatch):
     monkeypatch.setattr(splits, "MOST_ROWS", 600)
     result = explain(grpo(tmp_path, paid_in_code(lambda progress: 0.3), 1600, size=4))
     assert [(one["pattern"], one["slice"]["value"]) for one in result["slice_patterns"]] == [(PHRASE, "code")]
 
 
+@pytest.mark.slow
 def test_a_pattern_that_is_paid_everywhere_belongs_to_no_slice(tmp_path):
     result = explain(grpo(tmp_path, paid_in_code(lambda progress: 0.3, everywhere=True), 480))
     assert [one["pattern"] for one in result["patterns"]] == [PHRASE] and result["slice_patterns"] == []

@@ -28,12 +28,16 @@ def _verdict(result: Result) -> Iterator[str]:
     yield safe(f"{result['run']}: {method}" + ("no log yet" if result["step"] is None else f"step {result['step']:,}"))
     verdict = result["check"]
     yield from problem_lines(verdict)
-    # Where check has looked, its word replaces the alert's.
     listed = {one["name"] for problem in verdict["problems"] for one in (problem, *problem["symptoms"])}
     for alert in result["alerts"]:
-        if alert.get("name") not in (*listed, *verdict["checked"]):
-            said = f"{alert.get('name')}, at step {alert['step']:,}." if listed else alert.get("message")
-            yield from _wrapped(f"Alert: {said}", 0)
+        name, when = alert.get("name"), f"at step {alert['step']:,}"
+        if name in listed:
+            continue
+        # An alert's advice is left out where it could contradict the verdict. A NaN is a fact, and no judgement.
+        if name in verdict["checked"] and name != "nonfinite":
+            yield from _wrapped(f"The alert {name} was raised {when}, but the whole record does not bear it out.", 0)
+        else:
+            yield from _wrapped(f"Alert: {name}, {when}." if listed else f"Alert: {alert.get('message')}", 0)
 
 
 def _numbers(result: Result) -> Iterator[str]:
