@@ -28,7 +28,7 @@ _PAIR_CELLS = {f"{side}{part}" for side in ("chosen", "rejected") for part in ("
 _ROLLOUT_CELLS = {"group", "reward", "advantage", "correct", "finish_reason", "turns", "tool_calls", "tool_errors"}
 _OUR_CELLS: dict[Kind, set[str]] = {
     "rollouts": {"completion", "length", *_ROLLOUT_CELLS},
-    "pairs": {"margin", *_PAIR_CELLS},
+    "pairs": {"margin", "truncated", "same_tokens", *_PAIR_CELLS},
     "unpaired": {"completion", "length", "label", "reward"},
     "supervised": {"completion", "length", "loss"},
     "other": {"completion", "length", "loss", "reward", "correct"},
