@@ -157,13 +157,13 @@ class Alerts:
             seen = f"{broken[key]:g} of the {log.split} values of {key} were NaN or infinite"
             return [
                 Alert(
-                    _fields("nonfinite", log, seen, nonfinite.advice_for(key, log.setting.dtype)),
+                    _fields("nonfinite", log.step, seen, nonfinite.advice_for(key, log.setting.dtype)),
                     "nonfinite" in stop_on,
                 )
             ]
         if log.weights and log.weights.nonfinite and not limit:
             seen = f"the {log.weights.dtype} weights have turned NaN or infinite"
-            return [Alert(_fields("nonfinite", log, seen, nonfinite.advice_for("loss", log.weights.dtype)), False)]
+            return [Alert(_fields("nonfinite", log.step, seen, nonfinite.advice_for("loss", log.weights.dtype)), False)]
         return []
 
     def _is_raised(self, problem: Problem, log: LiveLog, crossed: Collection[str]) -> bool:
@@ -176,7 +176,7 @@ class Alerts:
     def _of(self, problem: Problem, log: LiveLog, stop_on: Collection[str]) -> Alert:
         since = f" (since step {problem.step})" if 1 < problem.step < log.step else ""
         stops = problem.name in stop_on and problem.name not in THRESHOLDS
-        return Alert(_fields(problem.name, log, problem.finding + since, problem.advice), stops)
+        return Alert(_fields(problem.name, log.step, problem.finding + since, problem.advice), stops)
 
     def _of_threshold(self, name: str, seen: str, log: LiveLog, findings: Findings, stops: bool) -> Alert | None:
         check = _WITH_THRESHOLD[name]
@@ -200,11 +200,12 @@ class Alerts:
         elif cause is not None and check.threshold.needs_support:
             advice = cause.advice
             seen += "" if cause.name == check.name else f", which follows from {cause.name}"
-        return Alert(_fields(name, log, seen, advice) | example, stops)
+        # An alert about one example has that example's step, also in its message.
+        return Alert(_fields(name, example.get("step", log.step), seen, advice) | example, stops)
 
 
-def _fields(name: str, log: LiveLog, seen: str, advice: str) -> dict[str, Any]:
-    return {"name": name, "message": f"At step {log.step}, {seen}; try {advice}."}
+def _fields(name: str, step: int, seen: str, advice: str) -> dict[str, Any]:
+    return {"name": name, "message": f"At step {step}, {seen}; try {advice}."}
 
 
 def _quoted(row: Mapping[str, Any]) -> str:

@@ -16,7 +16,15 @@ from metricsbus.checks.problem import CannotCheck, Check, Problem, steps_before
 from metricsbus.checks.series import Series
 
 _CONSEQUENCES = (
-    *("no_gradient", "truncation", "answer_unpaid", "rewards_missing", "reward_constant", "kl_spike"),
+    *(
+        "identical_samples",
+        "no_gradient",
+        "truncation",
+        "answer_unpaid",
+        "rewards_missing",
+        "reward_constant",
+        "kl_spike",
+    ),
     *("chosen_falling", "length_bias", "correct_falling", "reward_drop", "eval_falling"),
     *("entropy_collapse", "no_signal"),
 )

@@ -19,6 +19,8 @@ def find(evidence: Evidence) -> Problem | None:
     comparisons = same.units * (evidence.setting.group_size - 1)
     if not same.mean >= _LEAST_SAME or same.units < 3 or comparisons < 5:
         return None
+    if same.head(4).mean < _LEAST_SAME - 0.25:
+        return None  # training made them so
     entropy, length = (evidence.get(name).between(0, FIRST_STEPS).mean for name in ("entropy", "length"))
     nats, temperature = entropy * length, evidence.arg("temperature")
     if temperature is not None and temperature < _COLD:
