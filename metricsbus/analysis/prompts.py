@@ -42,8 +42,8 @@ def prompt_table(run: Run, splits: Collection[str] | None = None, with_text: boo
             # Past the disk budget, only some of a prompt's examples have its text.
             where = f"prompt_id IN (SELECT prompt_id FROM wanted) AND {examples.has_text('prompt')}"
             first = f"SELECT min(example_id) FROM in_rows WHERE {where} GROUP BY prompt_id"
-            source = examples.with_text(["prompt"], f"example_id IN ({first})")
-            found = examples.table(f"SELECT prompt_id, {examples.text('prompt')} AS prompt FROM {source}", wanted=rows)
+            selected = f"prompt_id, {examples.text('prompt')} AS prompt"
+            found = examples.select(selected, ["prompt"], f"example_id IN ({first})", wanted=rows)
             texts = found["prompt"].take(pc.index_in(rows["prompt_id"], found["prompt_id"].combine_chunks()))
     columns = ["split", "prompt_id", "attempts", "right", "mean_reward", "status", "first_step", "last_step"]
     return rows.select(columns).add_column(2, "prompt", texts)
@@ -98,8 +98,8 @@ def attempts_at(examples: Examples, prompt_id: str) -> list[dict[str, Any]]:
     numbers = [f"{examples.number(cell)} AS {cell}" for cell in ("reward", "margin")]
     numbers.append(f"{examples.is_right} AS correct")
     texts = (f"{examples.text(cell)} AS {cell}" for cell in _TEXTS)
-    query = f"SELECT split, step, {', '.join([*numbers, *texts])} FROM {examples.with_text(_TEXTS, 'prompt_id = $id')}"
-    return examples.rows(f"{query} ORDER BY split != 'train', split, step, example_id", id=prompt_id)
+    selected, order = ", ".join(["split, step", *numbers, *texts]), "ORDER BY split != 'train', split, step, example_id"
+    return examples.select(selected, _TEXTS, "prompt_id = $id", order, id=prompt_id).to_pylist()
 
 
 def disputed_pairs(examples: Examples, split: str) -> pa.Table:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from metricsbus.reader import view
 from metricsbus.reader.files import Files
 from metricsbus.reader.view import quoted
+from metricsbus.store.parquet import find_by_hash
 
 if TYPE_CHECKING:
     import duckdb
@@ -22,6 +23,7 @@ MEMORY_LIMIT = "600MB"
 #: Each thread holds a few row groups, so more would cost memory and gain little.
 _MOST_THREADS = 4
 _TRIES = 20
+_TEXTS = pa.schema(dict.fromkeys(("hash", "text", "structure"), pa.string()))
 #: For each kind of run, the cell that says how good an example is.
 SCORE_CELLS = {"rollouts": "reward", "pairs": "margin", "unpaired": "reward", "supervised": "loss", "other": "reward"}
 
@@ -86,17 +88,34 @@ class Examples:
 
         Only the text of ``cells`` is filled in, by default all. ``where`` cannot look at dataset text.
         """
-        wanted = self.columns if cells is None else dict.fromkeys(cells)
-        columns = (self.columns[cell] for cell in wanted if cell in self.columns)
-        return view.with_dataset_text([column for column in columns if column.hash], where)
+        return view.with_dataset_text(self._dataset_columns(cells), where)
+
+    def select(
+        self, selected: str, cells: Iterable[str] | None, where: str, ending: str = "", **values: Any
+    ) -> pa.Table:
+        """Selects from :meth:`with_text`. For a few rows this is quicker, as it decompresses only their own text."""
+        columns = self._dataset_columns(cells)
+        query = f"SELECT {selected} FROM {view.with_dataset_text(columns, where)} {ending}"
+        if not columns:
+            return self.table(query, **values)
+        listed = ", ".join(quoted(column.hash or "") for column in columns)
+        hashes = self.table(f"SELECT DISTINCT unnest([{listed}]) AS hash FROM in_rows WHERE {where}", **values)
+        wanted = hashes["hash"].drop_null().to_pylist()
+
+        def run() -> pa.Table:
+            found = find_by_hash((file.part for file in self._files.texts), wanted)
+            texts = pa.concat_tables([_TEXTS.empty_table(), *found])
+            return fetch(self._connection, query, (), values | {"texts": texts})  # it stands in for the view
+
+        return self._retrying(run)
 
     def texts(self, cells: Collection[str], example_ids: Collection[str]) -> dict[str, dict[str, str | None]]:
         """Some cells of a few examples as text, by example and cell."""
         selected = ", ".join(f"{self.text(cell)} AS {quoted(cell)}" for cell in cells)
         # With the ids spelled out, rather than in one list, DuckDB skips the files that have none of them.
         ids = {f"id{number}": example_id for number, example_id in enumerate(example_ids)}
-        source = self.with_text(cells, f"example_id IN (${', $'.join(ids)})")
-        found = self.rows(f"SELECT example_id, {selected} FROM {source}", **ids) if ids else []
+        where = f"example_id IN (${', $'.join(ids)})"
+        found = self.select(f"example_id, {selected}", cells, where, **ids).to_pylist() if ids else []
         return {row.pop("example_id"): row for row in found}
 
     def splits(self) -> list[str]:
@@ -195,6 +214,10 @@ class Examples:
             FROM chosen LEFT JOIN groups USING (training_group) LEFT JOIN evaluations USING (evaluation)
         """
 
+    def _dataset_columns(self, cells: Iterable[str] | None) -> list[view.ViewColumn]:
+        wanted = self.columns if cells is None else dict.fromkeys(cells)
+        return [column for cell in wanted if (column := self.columns.get(cell)) is not None and column.hash]
+
     def _create_views(self, files: Files) -> None:
         # A cell may have been in a damaged file alone, and queries still name its column.
         absent = {cell: set[str]() for cell in self.columns if cell not in files.notes}
@@ -227,7 +250,7 @@ class Examples:
                 with self._connection.cursor() as cursor:
                     cursor.execute("SET memory_limit = ?", [self._whole_memory])
                 is_limited = False
-            except (duckdb.Error, OSError, UnicodeDecodeError):
+            except (duckdb.Error, pa.ArrowException, OSError, UnicodeDecodeError):
                 self._files, is_stale = self._list_again(files), True
                 if (self._files.examples, self._files.texts) == (files.examples, files.texts):
                     raise

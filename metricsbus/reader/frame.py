@@ -34,8 +34,7 @@ def load_examples(
         needed = dict.fromkeys(["step", "example_id", *(name for source in chosen.values() for name in source.columns)])
         where, values = _conditions(steps, splits)
         cells = [cell for cell, column in examples.columns.items() if {column.name, column.exact} & needed.keys()]
-        query = f"SELECT {', '.join(map(quoted, needed))} FROM {examples.with_text(cells, where)}"
-        table = examples.table(f"{query} ORDER BY step, example_id", **values)
+        table = examples.select(", ".join(map(quoted, needed)), cells, where, "ORDER BY step, example_id", **values)
     loaded = {}
     for name, source in chosen.items():
         if source.convert is None:

@@ -20,7 +20,7 @@ from metricsbus.reader.upgrade import keys_of
 from metricsbus.store import folder as names
 from metricsbus.store import journal, lines
 from metricsbus.store.forwarding import current_folder
-from metricsbus.store.parquet import find_images
+from metricsbus.store.parquet import find_by_hash
 from metricsbus.store.parts import list_parts, without_merged
 from metricsbus.store.structure import storable, unpack
 from metricsbus.text.content import Content
@@ -185,7 +185,7 @@ class Run(Meaning):
         while hashes:
             parts = without_merged(list_parts(self.folder / names.IMAGES))
             try:
-                found = find_images(parts, hashes)
+                found = {row["hash"]: row["jpeg"] for rows in find_by_hash(parts, hashes) for row in rows.to_pylist()}
                 return {digest: found[digest] for digest in hashes if digest in found}
             except FileNotFoundError:
                 if parts == without_merged(list_parts(self.folder / names.IMAGES)):

@@ -22,7 +22,10 @@ def write_part(folder: Path, part: Part, schemas: Sequence[pa.Schema], tables: I
     with replacing(folder, part.path) as path, path.open("wb") as file:
         with pq.ParquetWriter(file, schema, compression="zstd") as writer:
             for group in _row_groups(tables):
-                writer.write_table(pa.concat_tables([schema.empty_table(), *group], promote_options="default"))
+                table = pa.concat_tables([schema.empty_table(), *group], promote_options="default")
+                # One batch of long texts can be many times a row group's size.
+                pieces = max(table.get_total_buffer_size() // ROW_GROUP_BYTES, 1)
+                writer.write_table(table, row_group_size=max(-(-len(table) // pieces), 1))
         # A merge removes its sources next, so this file has to outlast a power cut.
         file.flush()
         os.fsync(file.fileno())
@@ -76,18 +79,16 @@ def first_batch_after(step: int, parts: Iterable[Part]) -> int | None:
     return None
 
 
-def find_images(parts: Iterable[Part], hashes: Collection[str]) -> dict[str, bytes]:
-    found: dict[str, bytes] = {}
+def find_by_hash(parts: Iterable[Part], hashes: Collection[str]) -> Iterator[pa.Table]:
+    """The rows of ``texts/`` or ``images/`` that have these hashes. Of other row groups, only hashes are read."""
     wanted = pa.array([storable(digest) for digest in hashes], pa.string())
     for part in parts:
+        if not len(wanted):
+            return
         with part.path.open("rb") as opened:
             file = pq.ParquetFile(opened, pre_buffer=False)
             for group in range(file.num_row_groups):
-                matches = pc.is_in(file.read_row_group(group, ["hash"])["hash"], wanted)
+                matches = pc.is_in(file.read_row_group(group, ["hash"], use_threads=False)["hash"], wanted)
                 if pc.any(matches).as_py():
-                    found |= {
-                        row["hash"]: row["jpeg"] for row in file.read_row_group(group).filter(matches).to_pylist()
-                    }
-                if len(found) == len(hashes):
-                    return found
-    return found
+                    yield (found := file.read_row_group(group, use_threads=False).filter(matches))
+                    wanted = wanted.filter(pc.invert(pc.is_in(wanted, found["hash"].combine_chunks())))

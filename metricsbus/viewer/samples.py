@@ -53,6 +53,9 @@ class _InMemory:
     def table(self, query: str, /, *positional: Any, **values: Any) -> pa.Table:
         return fetch(self._connection, query, positional, values)
 
+    def select(self, selected: str, cells: None, where: str, ending: str = "", **values: Any) -> pa.Table:
+        return self.table(f"SELECT {selected} FROM examples WHERE {where} {ending}", **values)
+
     def with_text(self, cells: Iterable[str] | None = None, where: str = "true") -> str:
         return f"(FROM examples WHERE {where})"
 

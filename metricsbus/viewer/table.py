@@ -40,6 +40,8 @@ class Queryable(Protocol):
 
     def with_text(self, cells: Iterable[str] | None = None, where: str = "true") -> str: ...
 
+    def select(self, selected: str, cells: None, where: str, ending: str = "", **values: Any) -> pa.Table: ...
+
 
 class RowTable:
     """``source`` has the relation ``examples``, with ``example_id``, the ``PLACES`` and the ``columns``."""
@@ -150,9 +152,8 @@ class RowTable:
     def _rows(self, condition: str, sql: Sql, whole: bool) -> list[Row]:
         structures = self.structures if whole else {}
         selected = ", ".join(map(quoted, ["example_id", *self.kinds, *structures.values()]))
-        statement = f"SELECT {selected} FROM {self._source.with_text(None, condition)} ORDER BY example_id"
         rows = []
-        for stored in self._select(statement, sql.values).to_pylist():
+        for stored in self._source.select(selected, None, condition, "ORDER BY example_id", **sql.values).to_pylist():
             cells = {name: _for_json(stored[name]) for name in self.kinds if stored[name] is not None}
             contents = {name: self._content(stored[name], stored[at]) for name, at in structures.items() if stored[at]}
             rows.append({"id": stored["example_id"], "cells": cells, "contents": contents})
