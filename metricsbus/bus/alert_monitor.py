@@ -119,7 +119,7 @@ def _setting_of(trainer: Any, states: alert_evidence.States, weights: WeightChan
     return Setting(
         kind=kind,
         args=vars(trainer.args),
-        dtype=weights and weights.dtype,
+        dtype=weights.dtype if weights else None,
         group_size=alert_evidence.group_size_of(states) or 1,
         rows=len(trainer.train_dataset) if dropped else None,
         dropped=dropped,

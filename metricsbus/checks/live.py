@@ -141,11 +141,10 @@ class Alerts:
             return {}
         self._recent.add(log.step, log.values)
         crossed = {}
-        for name, check in _WITH_THRESHOLD.items():
-            assert check.threshold is not None
-            if name in self._thresholds and (
-                seen := check.threshold.crossed(self._recent, log.values, self._thresholds[name])
-            ):
+        for name in [name for name in _WITH_THRESHOLD if name in self._thresholds]:
+            threshold = _WITH_THRESHOLD[name].threshold
+            assert threshold is not None
+            if seen := threshold.crossed(self._recent, log.values, self._thresholds[name]):
                 crossed[name] = seen
         return crossed
 
@@ -155,12 +154,8 @@ class Alerts:
         if broken := {key: count for key, count in log.nonfinite.items() if count > limit}:
             key = next((key for key in ("reward", "loss") if key in broken), min(broken))
             seen = f"{broken[key]:g} of the {log.split} values of {key} were NaN or infinite"
-            return [
-                Alert(
-                    _fields("nonfinite", log.step, seen, nonfinite.advice_for(key, log.setting.dtype)),
-                    "nonfinite" in stop_on,
-                )
-            ]
+            advice = nonfinite.advice_for(key, log.setting.dtype)
+            return [Alert(_fields("nonfinite", log.step, seen, advice), "nonfinite" in stop_on)]
         if log.weights and log.weights.nonfinite and not limit:
             seen = f"the {log.weights.dtype} weights have turned NaN or infinite"
             return [Alert(_fields("nonfinite", log.step, seen, nonfinite.advice_for("loss", log.weights.dtype)), False)]
@@ -181,11 +176,8 @@ class Alerts:
     def _of_threshold(self, name: str, seen: str, log: LiveLog, findings: Findings, stops: bool) -> Alert | None:
         check = _WITH_THRESHOLD[name]
         assert check.threshold is not None
-        advice, cause = check.threshold.advice, findings.cause_of(check.name)
-        if explaining := next(
-            (one for one, _ in findings.causes if check.name in one.explains and one.until is None), None
-        ):
-            cause = cause or explaining
+        explaining = (one for one, _ in findings.causes if check.name in one.explains and one.until is None)
+        advice, cause = check.threshold.advice, findings.cause_of(check.name) or next(explaining, None)
         # A user who has listed only alerts with thresholds gets those thresholds.
         is_listed = self._thresholds.keys() <= THRESHOLDS.keys()
         is_asked_for = stops or is_listed or self._thresholds[name] != check.threshold.default

@@ -68,5 +68,6 @@ def early_stats(seen: Observation, stats: Iterable[Stat], step: int) -> list[Sta
         values["reference_gap"] = gaps.view(2, -1).mean(0)
     if seen.max_length is not None:
         is_full = (seen.tokens.layout.lengths >= seen.max_length).view(2, -1).all(0)
-        values["sides_cut"] = is_full & torch.isclose(*seen.logps.chunk(2), rtol=1e-6, atol=0)
+        chosen, rejected = seen.logps.chunk(2)
+        values["sides_cut"] = is_full & torch.isclose(chosen, rejected, rtol=1e-6, atol=0)
     return early + [Stat(HEALTH.format(name), "mean", one, None, seen.batch, UNSLICED) for name, one in values.items()]

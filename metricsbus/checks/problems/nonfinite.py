@@ -59,7 +59,8 @@ def find(evidence: Evidence) -> Problem | None:
             finding += ", after a reward was infinite"
         if evidence.get("loss").between(step + 1).mean == 0:
             finding += "; the loss of 0 that follows is only what the Trainer logs in place of NaN"
-    elif one := min(of_rewards or of_model, key=lambda one: (one.last, one.key != "loss"), default=None):
+    elif of_rewards or of_model:
+        one = min(of_rewards or of_model, key=lambda one: (one.last, one.key != "loss"))
         finding = f"{one.broken:g} of the values of {one.key} up to step {one.last} were NaN or infinite"
     else:
         finding = "the examples have rewards or log-probs that are NaN or infinite"
