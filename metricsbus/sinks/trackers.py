@@ -13,9 +13,12 @@ from metricsbus.sinks.tables import Rows, columns, visible
 
 
 def table(rows: Rows, step: int) -> list[dict[str, Any]]:
-    """The rows with their step first, each with every column, in values that strict JSON can hold."""
+    """The rows with their step first, each with every column, in values that strict JSON can hold.
+
+    An alert may have a step of its own.
+    """
     names = [name for name in columns(rows) if name != "step"]
-    return [{"step": step} | {visible(name): _cell(row.get(name)) for name in names} for row in rows]
+    return [{"step": row.get("step", step)} | {visible(name): _cell(row.get(name)) for name in names} for row in rows]
 
 
 def _cell(value: Any) -> Any:

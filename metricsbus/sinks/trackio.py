@@ -29,7 +29,8 @@ class TrackioSink(RunSink):
         if run is None:
             raise RuntimeError("there is no active Trackio run; was trackio.finish() called before this log?")
         for alert in entry.alerts:
-            run.alert(visible(f"{alert['name']} ({entry.split})"), visible(alert["message"]), step=entry.step)
+            title = visible(f"{alert['name']} ({entry.split})")
+            run.alert(title, visible(alert["message"]), step=alert.get("step", entry.step))
         media = {
             visible(tag(key)): self._trackio.Histogram(np_histogram=(histogram["counts"], histogram["edges"]))
             for key, histogram in entry.histograms.items()

@@ -34,7 +34,7 @@ class WandbSink(RunSink):
             raise RuntimeError("there is no active W&B run; was wandb.finish() called before this log?")
         for alert in entry.alerts:
             # W&B drops an alert whose title it saw in the last minute, so the title says where it arose.
-            title = visible(f"{alert['name']} ({entry.split}, step {entry.step})")[:MAX_ALERT_TITLE]
+            title = visible(f"{alert['name']} ({entry.split}, step {alert.get('step', entry.step)})")[:MAX_ALERT_TITLE]
             run.alert(title=title, text=visible(alert["message"]), level="WARN")
         media = {
             visible(tag(key)): wandb.Histogram(np_histogram=(list(histogram["counts"]), list(histogram["edges"])))
