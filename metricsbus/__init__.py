@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from metricsbus.common.entry import Entry
     from metricsbus.sinks.base import Sink
     from metricsbus.tensors.layout import SequenceLayout
+    from metricsbus.viewer.notebook import report
 
 __all__ = [
     "Entry",
@@ -29,6 +30,7 @@ __all__ = [
     "drop_prompts",
     "explain",
     "load_run",
+    "report",
     "rescore",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "drop_prompts": "analysis.lists",
     "explain": "analysis.explain",
     "load_run": "analysis.load",
+    "report": "viewer.notebook",
     "rescore": "analysis.rescore",
 }
 

@@ -34,6 +34,12 @@ def findings_of(folder: Path) -> dict[str, Any]:
         for found in (*result["patterns"], *pairs.get("rejected_patterns", ()))
     ]
     shown = {name: result[name] for name in ("step", "rewards", "wrong_over_right", "searched", "notes")}
+    # A report gets passed on, and paths are private.
+    problems = [
+        problem | {"checkpoint": problem["checkpoint"] and {"step": problem["checkpoint"]["step"]}}
+        for problem in result["check"]["problems"]
+    ]
+    shown["check"] = {"problems": problems, **{name: result["check"][name] for name in ("checked", "skipped")}}
     return shown | {"patterns": patterns, "length": pairs.get("length"), "suspects": pairs.get("suspects", [])}
 
 

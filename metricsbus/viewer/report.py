@@ -54,6 +54,14 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output: Path) -> Path:
     kept = (names.METRICS, names.SAMPLES, names.MANIFEST)
     if output.resolve() in {run.folder / name for run in opened for name in kept}:
         raise ValueError(f"{output} is the run's record; write the report to another file.")
+    page = report_page(opened)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8")
+    return output
+
+
+def report_page(opened: Sequence[RunData], share: float = 1.0) -> str:
+    """It spends this ``share`` of the budgets for rows and token views."""
     html.plotly_source()  # fails now, not after the work, if Plotly is missing
 
     contents, compared = Contents(), []
@@ -67,7 +75,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output: Path) -> Path:
         for name in summary["tables"]:
             patterns = findings["patterns"] if name == "examples" else []
             summary["notes"] += _add_table(
-                contents, index, run, name, patterns, 1 / len(opened) / len(summary["tables"])
+                contents, index, run, name, patterns, share / len(opened) / len(summary["tables"])
             )
         if "examples" in summary["tables"]:
             summary["notes"] += _add_prompts(contents, index, run)
@@ -75,10 +83,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output: Path) -> Path:
         contents.answer("summary", summary, run=index)
     for a, b in _pairs(compared):
         contents.answer("comparison", comparison(opened[a], opened[b]), run=a, other=b)
-
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(html.page(data=contents.markup()), encoding="utf-8")
-    return output
+    return html.page(data=contents.markup())
 
 
 def _add_charts(contents: Contents, index: int, run: RunData, summary: dict[str, Any]) -> None:

@@ -67,6 +67,7 @@ class RunData:
         return {
             "name": self.name,
             "method": run.method,
+            "state": run.ending.state,
             "lastStep": max((step for _, step in record.logs.places.values()), default=0),
             "charts": [chart for chart in charts if not chart["column"]],
             "slices": [chart for chart in charts if chart["column"]],

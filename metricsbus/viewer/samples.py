@@ -19,6 +19,7 @@ from metricsbus.viewer.table import PLACES, Row, RowTable
 _TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.string()}
 #: What ``content.cut`` leaves in place of the middle of a long text.
 _CUT = re.compile(r" \[\.\.\. [\d,]+ characters cut \.\.\.\] ")
+_EXAMPLE_ID = re.compile(r"[0-9a-f]+-\d{4,}-\d{9,}-\d+")
 
 
 def sampled_table(run: Run) -> RowTable:
@@ -29,8 +30,11 @@ def sampled_table(run: Run) -> RowTable:
         for number, row in enumerate(table.rows):
             row.pop("tokens", None)
             rows.append(row)
+            prompt = _prompt_id(row)
+            for name in ("example_id", "prompt_id") if _is_identified(row) else ():
+                row.pop(f"metricsbus/{name}" if f"metricsbus/{name}" in row else name, None)
             place = {"step": table.step, "split": storable(table.split), "evaluation": table.log}
-            places.append({"example_id": f"{table.log}:{number:06}", **place, "prompt_id": _prompt_id(row)})
+            places.append({"example_id": f"{table.log}:{number:06}", **place, "prompt_id": prompt})
     schema = pa.schema({"example_id": pa.string(), **{name: _TYPES[kind] for name, kind in PLACES.items()}})
     arrow, kinds = pa.Table.from_pylist(places, schema), {}
     for cell in dict.fromkeys(name for row in rows for name in row):
@@ -62,6 +66,8 @@ class _InMemory:
 
 def _prompt_id(row: Mapping[str, Any]) -> str | None:
     """Lets a prompt be followed from table to table. For plain text that was not cut, it is the store's id too."""
+    if _is_identified(row):
+        return _ours(row, "prompt_id")
     return prompt_id(row["prompt"]) if isinstance(row.get("prompt"), str) else None
 
 
@@ -82,6 +88,15 @@ def _typed(values: list[Any]) -> tuple[str, list[Any]]:
     ]
 
 
+def _ours(row: Mapping[str, Any], name: str) -> Any:
+    """A user's column of that name keeps it."""
+    return row.get(f"metricsbus/{name}", row.get(name))
+
+
+def _is_identified(row: Mapping[str, Any]) -> bool:
+    return _EXAMPLE_ID.fullmatch(str(_ours(row, "example_id"))) is not None
+
+
 def tokens_of_sample(row: Row, tables: Sequence[SampledTable]) -> Any:
     """The token views of a row of :func:`sampled_table`, by column."""
     log, _, number = row["id"].rpartition(":")
@@ -89,7 +104,7 @@ def tokens_of_sample(row: Row, tables: Sequence[SampledTable]) -> Any:
 
 
 def tokens_of_example(row: Row, tables: Sequence[SampledTable]) -> Any:
-    """The token views of the sampled row that is this example, if any. Samples have no id, so text decides."""
+    """The token views of the sampled row that is this example, if any. Where samples have no id, text decides."""
     cells = row["cells"]
 
     def is_same_text(name: str, sampled: Any) -> bool:
@@ -102,7 +117,13 @@ def tokens_of_example(row: Row, tables: Sequence[SampledTable]) -> Any:
 
     for table in tables:
         for sample in table.rows:
-            if (views := sample.get("tokens")) and sample.get("group") == cells.get("group"):
+            if _ours(sample, "example_id") == row["id"]:
+                return sample.get("tokens")
+            if (
+                not _is_identified(sample)
+                and (views := sample.get("tokens"))
+                and sample.get("group") == cells.get("group")
+            ):
                 texts = {*views, "prompt"} & sample.keys()
                 if all(is_same_text(name, sample[name]) for name in texts if sample[name] is not None):
                     return views

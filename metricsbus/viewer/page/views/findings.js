@@ -9,6 +9,7 @@ import { colour } from "charts/looks";
 import { afterFirstCharts, askAhead } from "data/ahead";
 import { follow, runs } from "data/runs";
 import { ask } from "data/source";
+import { verdictOf } from "views/verdict";
 
 const RETRY_MILLISECONDS = 1000;
 const SHOWN_AT_FIRST = 3;
@@ -29,7 +30,8 @@ export function phraseOf(finding) {
   return finding?.phrase && new RegExp(literal(finding.phrase).replaceAll("<number>", "\\d+").replace(/\s+/g, "\\s+"), "giu");
 }
 
-export function findingsCard(run) {
+/** The run's verdict comes with its findings, and goes into the node `verdict`. */
+export function findingsCard(run, verdict) {
   const body = h("div", {}, h("p.soft", {}, "Reading the examples…"));
   const node = h("section.card.findings", {}, cardTitle(run, "What it is learning"), body);
   let [shown, isAsking] = [null, false];
@@ -43,6 +45,7 @@ export function findingsCard(run) {
           shown = JSON.stringify(answer);
           const wasOpen = Boolean(body.querySelector("details[open]"));
           fill(body, answer.error ? failure(new Error(answer.error)) : contents(run, answer, wasOpen));
+          fill(verdict, answer.check && verdictOf(run, answer.check));
           node.dataset.drawn = "";
           for (const { id, rule } of answer.patterns?.slice(0, SHOWN_AT_FIRST) ?? []) {
             askAhead("tally", { run: run.index, table: "examples", splits: [rule.split], finding: id });
@@ -88,6 +91,6 @@ function rewardRow(run, { name, share }, { searched }) {
 
 function suspectRow(run, pair) {
   return h("a.finding", { href: link("example", { run: run.index, id: pair.example_id }) },
-    h("b", {}, excerpt(pair.prompt ?? pair.prompt_id ?? "", null, 90)),
+    h("b", {}, excerpt(pair.prompt_excerpt ?? pair.prompt ?? pair.prompt_id ?? "", null, 90)),
     h("span", {}, `Step ${number(pair.step)}, margin ${number(pair.margin)}: ${pair.reason}.`));
 }

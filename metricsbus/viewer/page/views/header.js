@@ -9,16 +9,17 @@ import { isLive } from "data/source";
 
 const TABS = { overview: "Overview", curves: "Curves", slices: "Slices", examples: "Examples", prompts: "Prompts", compare: "Compare" };
 const TAB_OF = { example: "examples", group: "examples", prompt: "prompts" };
+const STATES = { live: ", live", finished: ", finished", stopped: ", stopped early", raised: ", raised an error", dead: ", dead" };
 const connection = h("span.connection", { role: "status" });
 
 export function showConnection(error) {
   connection.dataset.state = error ? "lost" : isLive ? "live" : "file";
-  fill(connection, error?.message ?? (isLive ? "Live" : "Report"));
+  fill(connection, error?.message ?? (isLive ? "Connected" : "Report"));
 }
 
 function runChip(run) {
   const step = h("small");
-  const showStep = () => fill(step, `step ${number(run.lastStep)}`);
+  const showStep = () => fill(step, `step ${number(run.lastStep)}${STATES[run.state] ?? ""}`);
   const toggle = ({ target }) => {
     const others = hiddenRuns().filter((index) => index !== run.index);
     go(changed({ hide: (target.checked ? others : [...others, run.index]).join(",") }));

@@ -1,4 +1,4 @@
-// What to look at first: alerts, the few curves that matter, what the run is learning, and where its time goes.
+// What to look at first: the verdict, alerts, the few curves that matter, what the run is learning, and where its time goes.
 
 import { empty } from "base/controls";
 import { cached, fill, h, unique } from "base/dom";
@@ -42,6 +42,7 @@ export function overview() {
     fill(more, shownKeys().length > keys.length && h("a", { href: link("curves") }, `${counted(shownKeys().length - keys.length, "more curve")} →`));
   }
   update();
-  fill(insights, shownRuns().map(findingsCard), shownRuns().map(timeCard));
-  return follow(h("div", {}, alerts, remarks, h("div.overview", {}, h("div", {}, curves, more), insights)), update);
+  const verdicts = shownRuns().map(() => h("div.verdict", {}, h("p.note", {}, "Checking the run…")));
+  fill(insights, shownRuns().map((run, index) => findingsCard(run, verdicts[index])), shownRuns().map(timeCard));
+  return follow(h("div", {}, verdicts, alerts, remarks, h("div.overview", {}, h("div", {}, curves, more), insights)), update);
 }

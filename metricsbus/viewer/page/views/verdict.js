@@ -1,0 +1,31 @@
+// What `check` says of a run: its problems, causes first, or that it found none.
+
+import { h } from "base/dom";
+import { number } from "base/format";
+import { link } from "base/route";
+import { withName } from "data/runs";
+
+const when = ({ step, until }) => (
+  until == null ? `from step ${number(step)}` : until === step ? `at step ${number(step)}` : `steps ${number(step)} to ${number(until)}`
+);
+
+function problemCard(run, problem) {
+  const examples = problem.examples.map(({ example_id: id, step }) => (
+    h("a", { href: link("example", { run: run.index, id }) }, `Example of step ${number(step)} →`)
+  ));
+  return h("section.problem", {},
+    h("p", {}, h("b", {}, withName(run, problem.name)), `, ${when(problem)}. ${problem.message}`),
+    problem.symptoms.map((symptom) => h("p.soft", {}, `This explains ${symptom.name}, ${when(symptom)}: ${symptom.message}`)),
+    h("p", {}, problem.advice, problem.checkpoint && ` Last good checkpoint: step ${number(problem.checkpoint.step)}.`),
+    examples.length > 0 && h("p.links", {}, examples));
+}
+
+export function verdictOf(run, { problems, checked, skipped }) {
+  const summary = problems.length ? "What was checked" : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
+  return [
+    problems.map((problem) => problemCard(run, problem)),
+    h("details.note", {}, h("summary", {}, summary),
+      checked.length > 0 && h("p", {}, `Checked: ${checked.join(", ")}.`),
+      skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`))),
+  ];
+}
