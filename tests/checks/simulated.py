@@ -35,7 +35,8 @@ def grpo(path, fault=None, *, steps=30, prompts=4, size=4, every=1, seed=0, skil
     """The verdict on a run in which a prompt is solved with a chance of sigmoid(skill + its own ease).
 
     ``more`` may hold ``args``, ``facts``, ``scale`` (applied to each reward), ``column`` (the answer's name, or None),
-    ``keeps_examples`` and ``evals`` (each evaluation's skill by step, on ``eval_prompts``).
+    ``keeps_examples``, ``logged`` (more values, from the step) and ``evals``
+    (each evaluation's skill by step, on ``eval_prompts``).
     """
     rng, scale, column = random.Random(seed), more.get("scale", float), more.get("column", "answer")
     examples, entries, evaluations = [], [], {}
@@ -82,6 +83,7 @@ def grpo(path, fault=None, *, steps=30, prompts=4, size=4, every=1, seed=0, skil
             entries.append(
                 (_log(step, [one for one in examples if one.step > last and one.split == "train"], size), None)
             )
+            entries[-1][0].metrics.update(more.get("logged", lambda step: {})(step))
         if step in more.get("evals", {}):
             label = f"eval-{step}"
             for prompt in more.get("eval_prompts", range(10**7, 10**7 + 150)):

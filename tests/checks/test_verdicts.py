@@ -250,6 +250,27 @@ def test_weights_that_stay_put_outside_a_warm_up(dtype, moved, distance, args, w
     assert words is None or words in result["problems"][0]["message"]
 
 
+@pytest.mark.parametrize(
+    ("logged", "every", "expected"),
+    [
+        (lambda step: {"grad_norm": 0.0}, 10, [("no_gradient", 1)]),
+        (lambda step: {"grad_norm": float(step < 12)}, 1, [("no_gradient", 12)]),
+        (lambda step: {"sampler/kl": 0.05 if step >= 8 else 0.001}, 1, [("sampler_mismatch", 8)]),
+        (lambda step: {"sampler/kl": 5.0 if step == 8 else 0.001}, 1, []),
+        (lambda step: {"sampler/kl": 0.001, "waste/sampler_share": 0.66}, 10, [("sampler_mismatch", 1)]),
+        (lambda step: {"sampling/importance_sampling_ratio/mean": 0.33}, 1, [("sampler_mismatch", 1)]),
+        (lambda step: {"grad_norm": math.nan if step == 9 else 1.0}, 1, [("nonfinite", 9)]),
+    ],
+)
+def test_what_only_the_logs_show(logged, every, expected, tmp_path):
+    assert found(grpo(tmp_path, steps=20, every=every, logged=logged)) == expected
+
+
+def test_a_gradient_that_the_loss_scaler_overflows_is_no_problem(tmp_path):
+    logged = lambda step: {"grad_norm": math.inf if step < 3 else 1.0}  # noqa: E731
+    assert found(grpo(tmp_path, steps=6, logged=logged, args={"fp16": True})) == []
+
+
 def sides_cut(share):
     def fault(step, cells, rng):
         if rng.random() < share:
