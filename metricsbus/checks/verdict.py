@@ -10,6 +10,8 @@ from metricsbus.checks.catalog import CHECKS, Findings, run_checks
 from metricsbus.checks.evidence import Evidence
 from metricsbus.checks.from_record import evidence_of
 from metricsbus.checks.problem import Problem
+from metricsbus.checks.screen import screen
+from metricsbus.common.results import Readable
 
 if TYPE_CHECKING:
     from metricsbus.reader import Examples, Run
@@ -19,7 +21,7 @@ def check(run: str | os.PathLike[str]) -> dict[str, Any]:
     """What is wrong with the run at this path: what ``metricsbus check --json`` prints."""
     from metricsbus.reader import open_run
 
-    return check_run(open_run(run))
+    return Readable(check_run(open_run(run)), screen)
 
 
 def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
