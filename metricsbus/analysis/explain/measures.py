@@ -52,7 +52,8 @@ SCRIPTS = {
 
 def _in_script(name: str) -> Measure:
     runs = SCRIPTS[name].replace("{", "{{").replace("}", "}}")
-    share = f"length(array_to_string(regexp_extract_all({{text}}, '{runs}'), '')) / greatest(length({{text}}), 1)"
+    share = f"1 - length(regexp_replace({{text}}, '{runs}', '', 'g')) / length({{text}})"
+    share = f"CASE WHEN {{text}} = '' THEN 0 ELSE {share} END"
     return Measure("language", f"{name} text", "{:.1%} of the characters", share)
 
 
