@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from threadpoolctl import threadpool_limits
 
+from metricsbus.analysis.explain import screen
 from metricsbus.analysis.explain.changes import ChangeSearch
 from metricsbus.analysis.explain.evidence import FEWEST_PROMPTS
 from metricsbus.analysis.explain.findings import described, paid_and_penalised, separating_patterns
@@ -20,6 +21,7 @@ from metricsbus.analysis.explain.splits import SplitReader
 from metricsbus.analysis.explain.timing import step_time
 from metricsbus.analysis.text import counted
 from metricsbus.checks import check_run
+from metricsbus.common.results import Readable
 from metricsbus.reader import Examples, open_run
 
 #: The other splits, which are searched for changes alone, share this part of the main split's limits.
@@ -56,12 +58,13 @@ def explain(path: str | os.PathLike[str]) -> dict[str, Any]:
             result |= _of_examples(examples)
     points = run.points()
     steps = [step for step in (result["step"], pc.max(points["step"]).as_py()) if step is not None]
-    return result | {
+    result |= {
         "step": max(steps, default=None),
         "numbers": list(numbers(points, run.kind, run.method)),
         "time": step_time(points, run.config, result["check"]["problems"], result["waste_recurs"]),
         "notes": run.gaps() + result["notes"],
     }
+    return Readable(result, screen.screen)
 
 
 def _of_examples(examples: Examples) -> dict[str, Any]:
