@@ -33,9 +33,9 @@ def _compare(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
         raise ValueError(f"--limit must be 0 or more, got {options.limit}.")
 
     from metricsbus.analysis.compare import compare
-    from metricsbus.analysis.compare.screen import lines_of
+    from metricsbus.analysis.compare.screen import screen_of
 
     a, b = runs if options.vs is None else (runs, options.vs)
     chosen = {name: getattr(options, name) for name in ("split", "metric", "slice_by", "limit")}
     result = compare(a, b, **chosen)
-    print(json.dumps(result, indent=2) if options.json else "\n".join(lines_of(result)))
+    print(json.dumps(result, indent=2) if options.json else screen_of(result))

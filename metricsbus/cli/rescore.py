@@ -37,7 +37,7 @@ def add_parser(commands: Any) -> None:
 
 def _rescore(options: argparse.Namespace) -> int:
     from metricsbus.analysis.rescore import rescore
-    from metricsbus.analysis.rescore.screen import lines_of
+    from metricsbus.analysis.rescore.screen import screen_of
 
     names = ("dataset", "correct", "split", "steps", "sample", "resume", "limit")
     try:
@@ -46,5 +46,5 @@ def _rescore(options: argparse.Namespace) -> int:
     except KeyboardInterrupt as interrupt:
         print(f"metricsbus: {str(interrupt) or 'interrupted.'}", file=sys.stderr)
         return 130
-    print(json.dumps(result, indent=2) if options.json else "\n".join(lines_of(result)))
+    print(json.dumps(result, indent=2) if options.json else screen_of(result))
     return 0

@@ -14,7 +14,9 @@ from metricsbus.analysis.compare import cautions, settings
 from metricsbus.analysis.compare.choices import Named, choose_metric, choose_split, reward_metrics
 from metricsbus.analysis.compare.intervals import RISK, has_moved, interval, prompt_differences
 from metricsbus.analysis.compare.scores import Answer, RunScores, Side, means_of
+from metricsbus.analysis.compare.screen import screen_of
 from metricsbus.analysis.text import counted, distinct_excerpts
+from metricsbus.common.results import Readable
 from metricsbus.reader import Run, open_run
 
 #: A run's folder, with or without ``@STEP``; an open run; or one of the two with a step.
@@ -43,7 +45,8 @@ def compare(
     given = _open_side("A", a) | _open_side("B", b)
     with ExitStack() as stack:
         examples = {name: stack.enter_context(run.require_examples()) for name, (run, _) in given.items()}
-        return _compared(examples, {name: step for name, (_, step) in given.items()}, split, metric, slice_by, limit)
+        result = _compared(examples, {name: step for name, (_, step) in given.items()}, split, metric, slice_by, limit)
+    return Readable(result, screen_of)
 
 
 def _compared(

@@ -11,7 +11,7 @@ _SLICES, _SETTINGS = 10, 20
 Result = Mapping[str, Any]
 
 
-def lines_of(result: Result) -> list[str]:
+def screen_of(result: Result) -> str:
     sections = [
         _sides(result),
         _difference(result),
@@ -23,7 +23,7 @@ def lines_of(result: Result) -> list[str]:
         *(_within(name, result[name.lower()]) for name in "AB"),
         [safe(note) for note in result["notes"] if note not in result["warnings"]],
     ]
-    return [line for section in sections if section for line in ["", *section]][1:]
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
 def _bounds(row: Result) -> str:

@@ -19,8 +19,10 @@ from metricsbus.analysis.rescore.dataset import Dataset
 from metricsbus.analysis.rescore.rewards import Reward, choose_rewards
 from metricsbus.analysis.rescore.rollouts import Rollouts, in_steps_and_split, read_rollouts, sample_of, stored_rewards
 from metricsbus.analysis.rescore.scoring import Scorer, score_all
+from metricsbus.analysis.rescore.screen import screen_of
 from metricsbus.analysis.rescore.writing import Scoring, write
 from metricsbus.analysis.text import counted, safe
+from metricsbus.common.results import Readable
 from metricsbus.reader import Examples, Run, find_record, open_run
 from metricsbus.store.facts import RewardFunction
 from metricsbus.store.folder import FOLDER
@@ -74,7 +76,7 @@ def rescore(
             result, before = _rescored(examples, request, scratch)
         # Only now, so that the memory of the two parts does not add up.
         pa.default_memory_pool().release_unused()
-        return result | changes.verdict_changes(before, output)
+        return Readable(result | changes.verdict_changes(before, output), screen_of)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

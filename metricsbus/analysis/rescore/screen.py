@@ -10,7 +10,7 @@ from metricsbus.analysis.text import WIDTH, counted, excerpt, number, safe, tabl
 Result = Mapping[str, Any]
 
 
-def lines_of(result: Result) -> list[str]:
+def screen_of(result: Result) -> str:
     sections = [
         _rewards(result),
         _groups(result),
@@ -21,7 +21,7 @@ def lines_of(result: Result) -> list[str]:
         [line for note in result["notes"] for line in textwrap.wrap(safe(note), WIDTH)],
         [f"Next: metricsbus explain {safe(shlex.quote(result['output']))}"],
     ]
-    return [line for section in sections if section for line in ["", *section]][1:]
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
 def _rewards(result: Result) -> list[str]:
