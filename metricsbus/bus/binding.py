@@ -241,5 +241,5 @@ class Binding:
         is_scheduled_save = self._is_scheduled and self._trainer.control.should_save and not self._is_in_callback
         folder = self._session.save(all_ranks_are_here=is_scheduled_save)
         result = save(*args, **kwargs)
-        self._session.facts.add_checkpoint(self._trainer.state.global_step, folder)
+        self._session.after_save(folder)
         return result

@@ -172,6 +172,13 @@ class Session:
         self._checkpointing.save(folder, step, train, self.totals, nan_is_none, trainer.args.should_save)
         return folder
 
+    def after_save(self, folder: Path) -> None:
+        step = self.trainer.state.global_step
+        self.facts.add_checkpoint(step, folder)
+        if self.attempts.shared is None:  # at the very start, this rank may have been ahead of the main process
+            self.attempts.poll()
+            self.examples.checkpoint(step, None)
+
     def end_training_window(self, logs: MutableMapping[str, Any], is_summary: bool) -> Result:
         """Offers the window's values to the trainer's ``logs``."""
         assert self._call is not None
