@@ -12,6 +12,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 from metricsbus import load_run
 from metricsbus.recording import window
+from tests.bus.cluster_job import with_rows
 from tests.support import stock, tiny
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_has, lines, no_notices, notices, windows
@@ -186,3 +187,21 @@ def test_the_ranks_files_resume_onto_one_rank_and_a_missing_one_is_named(tmp_pat
     (checkpoint / "metricsbus_rank_1.json").unlink()
     counts, stored, [said] = resume()
     assert (counts, stored) == ([4 + 4 + 4, 12], 32) and "metricsbus_rank_1.json is missing" in said
+
+
+def saved_at_the_start(out):
+    def trainer():
+        return stock.plain(out, also=with_rows, save_only_model=True, data=stock.numbers(range(8)))
+
+    first = trainer()
+    first.add_callback(Interrupt(first, "on_train_begin", 1, kills=True))
+    with pytest.raises(Killed):
+        first.train()
+    barrier()
+    trainer().train(str(out / "checkpoint-0"))
+
+
+def test_a_checkpoint_before_the_first_step_leaves_no_gap(tmp_path):
+    run_ranks(2, saved_at_the_start, tmp_path)
+    with no_notices():
+        assert sorted(load_run(tmp_path, "examples").x) == list(range(8))
