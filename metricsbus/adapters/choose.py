@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from metricsbus.adapters import legacy
 from metricsbus.adapters.generic import Custom, Generic
 from metricsbus.adapters.lists import Lists
 from metricsbus.adapters.offline import DPO, KTO, SFT, Reward
@@ -9,9 +10,10 @@ from metricsbus.adapters.online import GRPO, RLOO
 from metricsbus.adapters.online_dpo import OnlineDPO
 from metricsbus.adapters.protocol import Adapter
 from metricsbus.adapters.queued import AsyncGRPO
+from metricsbus.adapters.unsloth import UnslothDPO, UnslothGRPO, UnslothSFT
 from metricsbus.collecting.collector import Collector
 
-_BUILT_IN = (AsyncGRPO, GRPO, RLOO, OnlineDPO, DPO, KTO, Reward, SFT)
+_BUILT_IN = (AsyncGRPO, UnslothGRPO, GRPO, RLOO, OnlineDPO, UnslothDPO, DPO, KTO, Reward, UnslothSFT, SFT)
 
 
 def choose(trainer: Any, given: Adapter | None, collectors: list[Collector], failures: dict[type, str]) -> Generic:
@@ -21,8 +23,11 @@ def choose(trainer: Any, given: Adapter | None, collectors: list[Collector], fai
     if setup.ranks.cuts_sequences:
         setup.notices.warn("generic", "with context or sequence parallelism, values are re-weighted, not exact.")
         return Generic(trainer, collectors, failures)
-    kind = next((kind for kind in _BUILT_IN if kind.fits(trainer)), Generic)
-    if kind is Generic and Lists(trainer).exist():
+    kind = next((kind for kind in (*legacy.adapters(), *_BUILT_IN) if kind.fits(trainer)), Generic)
+    keeps_lists = Lists(trainer).exist()
+    if keeps_lists and (message := legacy.unsupported_release(type(trainer).__name__, kind is not Generic)):
+        setup.notices.warn("generic", message)
+    elif keeps_lists and kind is Generic:
         setup.notices.warn(
             "generic",
             f"there is no adapter for {type(trainer).__name__}, so its metrics are its own, re-weighted by batch size, "

@@ -176,28 +176,35 @@ class SFT(_Offline):
         output = next((output for output in outputs if getattr(output, "log_probs", None) is not None), outputs[0])
         tokens = self._scored(layout, inputs["input_ids"], labelled, per_token(output, labels, labelled))
         losses = -self._detached(tokens.logprobs)
-        if trainer.args.loss_type == "dft":
+        if getattr(trainer.args, "loss_type", None) == "dft":
             losses = losses * tokens.logprobs.exp()
-        plain = trainer.compute_loss_func is None and trainer.label_smoother is None and not trainer.aux_loss_enabled
-        is_whole_loss = plain and self.collector.evaluating
         return Supervised(
             tokens=tokens,
             max_length=self._max_length(),
             losses=losses,
-            is_whole_loss=is_whole_loss,
+            is_whole_loss=self.collector.evaluating and self._loss_is_plain(),
             end_token=self._end_token(),
         )
 
+    def _loss_is_plain(self) -> bool:
+        trainer = self.trainer
+        has_aux_loss = getattr(trainer, "aux_loss_enabled", False)
+        return trainer.compute_loss_func is None and trainer.label_smoother is None and not has_aux_loss
+
     def _hidden(self, layout: SequenceLayout, ids: Tensor, labelled: Tensor) -> HiddenSupervised:
-        is_chunked = self.trainer.args.loss_type == "chunked_nll" and any(self.trainer._metrics.values())  # noqa: SLF001
+        self._say_the_loss_is_hidden()
+        tokens = Scored(layout, ids, _predicted(layout, labelled), torch.empty(0))
+        return HiddenSupervised(tokens=tokens, max_length=self._max_length(), end_token=self._end_token())
+
+    def _say_the_loss_is_hidden(self) -> None:
+        loss_type = getattr(self.trainer.args, "loss_type", None)
+        is_chunked = loss_type == "chunked_nll" and any(self.trainer._metrics.values())  # noqa: SLF001
         advice = ' With loss_type="nll" they are exact.' if is_chunked else ""
         self.collector.setup.notices.warn(
             "adapter",
             f"cannot follow {type(self.trainer).__name__}'s loss (it shows no per-token log-probs), so its values are "
             f"its own, re-weighted by batch size, and the rows have no loss.{advice}",
         )
-        tokens = Scored(layout, ids, _predicted(layout, labelled), torch.empty(0))
-        return HiddenSupervised(tokens=tokens, max_length=self._max_length(), end_token=self._end_token())
 
 
 class Reward(_Offline):

@@ -66,7 +66,7 @@ class RollingOut(Generic):
 
     def _rollouts(self, calls: Calls, output: dict[str, Any], dataset_rows: Any) -> Rollouts:
         trainer, collector = self.trainer, self.collector
-        [(_, generated)] = calls["_generate"]
+        prompt_ids, written = self._generated(calls, output)
         [((_, prompts, completions, completion_ids), rewards)] = calls["_calculate_rewards"]
         size, names = len(completion_ids), keys.distinct(trainer.reward_func_names)
         if collector.batch is None or collector.batch.size != size:
@@ -75,7 +75,7 @@ class RollingOut(Generic):
             f"rewards/{n}/{x}" for n in set(names) - set(trainer.reward_func_names) for x in ("mean", "std")
         }
         start = collector.setup.ranks.index * size
-        group_size = trainer.num_generations_eval if collector.evaluating else trainer.num_generations
+        group_size = self._group_size()
         # Copies, since a subclass may go on to change its rollout, or a callback the weights.
         rewards, weights = rewards.clone(), trainer.reward_weights.clone()
         ends = self._end_tokens()
@@ -84,8 +84,8 @@ class RollingOut(Generic):
             completions=completions,
             completion_ids=completion_ids,
             truncated=[not len(ids) or ids[-1] not in ends for ids in completion_ids],
-            prompt_ids=generated[0],
-            written=self._written(generated),
+            prompt_ids=prompt_ids,
+            written=written,
             tools=self._tools(),
             tasks=None if dataset_rows is None else list(map(_task, trainer.environments, dataset_rows)),
             extras=_extras(calls["log_extra"], size),
@@ -98,6 +98,14 @@ class RollingOut(Generic):
             advantages_follow_totals=self._advantages_follow_totals(),
             flat=self._flat_groups(calls, output, rewards[start : start + size], group_size),
         )
+
+    def _generated(self, calls: Calls, output: dict[str, Any]) -> tuple[Any, Any]:
+        """The prompts' ids, and which of the completions' tokens the model wrote."""
+        [(_, generated)] = calls["_generate"]
+        return generated[0], self._written(generated)
+
+    def _group_size(self) -> int:
+        return self.trainer.num_generations_eval if self.collector.evaluating else self.trainer.num_generations
 
     def _end_tokens(self) -> set[int]:
         trainer, tokenizer = self.trainer, self.tokenizer
@@ -142,7 +150,8 @@ class RollingOut(Generic):
         layout, reference = SequenceLayout(attended, len(attended)), inputs.get("ref_per_token_logps")
         tokens = Scored(layout, inputs["completion_ids"], mask, logprobs, entropy, ref_logprobs=reference)
         objective = self._objective(inputs)
-        is_whole_loss = self.collector.evaluating and not self.trainer.aux_loss_enabled and self._loss_is_known(inputs)
+        has_aux_loss = getattr(self.trainer, "aux_loss_enabled", False)
+        is_whole_loss = self.collector.evaluating and not has_aux_loss and self._loss_is_known(inputs)
         return policy_update(
             objective, tokens, self._terms(objective, tokens, inputs), is_whole_loss, inputs["prompt_mask"]
         )

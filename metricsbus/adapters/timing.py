@@ -23,6 +23,8 @@ _TRAINERS = {
     "evaluate": ("_evaluate",),
     "save": ("_save_checkpoint",),
 }
+#: Before 0.24, TRL's GRPO has no method that only generates, but its profiler knows these names.
+_GENERATING = ("transformers.generate", "transformers.generate_batch", "vLLM.generate")
 _ACCELERATORS = {"backward": ("backward",), "optimizer": ("clip_grad_norm_",)}
 
 
@@ -51,6 +53,8 @@ def timing(trainer: Any, clock: Callable[[], Clock]) -> Iterator[None]:
         context = make(owner, name)
         if owner is trainer and name == "sync_weights":
             return _both(clock().span("weight_sync"), context)
+        if owner is trainer and name in _GENERATING:
+            return _both(clock().span("generate"), context)
         if owner is trainer and name in getattr(trainer, "reward_func_names", ()):
             return _both(clock().span(FUNCTION + name), context)
         return context

@@ -108,9 +108,15 @@ def measure(seen: Observation, diagnostics: frozenset[str], evaluating: bool) ->
 
 @cache
 def _chosen(kind: type, diagnostics: frozenset[str], phase: str) -> list[tuple[Callable[..., Any], list[Metric]]]:
+    fitting = [one for one in all_metrics() if issubclass(kind, one.of)]
+
+    def is_overridden(one: Metric) -> bool:
+        """A key that is declared for a subclass replaces its parent's."""
+        return any(x.key == one.key and x.of is not one.of and issubclass(x.of, one.of) for x in fitting)
+
     def applies(one: Metric) -> bool:
         is_on = diagnostics.issuperset(one.groups) and one.only_in in (None, phase)
-        return is_on and one.reduction is not None and issubclass(kind, one.of)
+        return is_on and one.reduction is not None and issubclass(kind, one.of) and not is_overridden(one)
 
     chosen = [(formula, list(filter(applies, metrics))) for formula, metrics in FORMULAS.items()]
     return [(formula, metrics) for formula, metrics in chosen if metrics]

@@ -13,6 +13,8 @@ from metricsbus.recording.statistics import State
 
 #: The loss is the sum of these two means, where they are recorded.
 LOSS, TOKEN_LOSS = "~loss", "~token_loss"
+#: The batches whose loss is known only as a whole, and takes in some filler.
+FILLER_IN_LOSS = "~filler_in_loss"
 #: Tokens new to the run; tokens through the loss; places in those batches, padding included.
 NEW_TOKENS, TOKENS, PLACES = "~new_tokens", "~tokens", "~places"
 
