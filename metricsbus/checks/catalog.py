@@ -75,6 +75,14 @@ class Findings:
         found = (cause for cause, symptoms in self.causes if any(one.name == name for one in (cause, *symptoms)))
         return next(found, None)
 
+    def add_symptom(self, problem: Problem) -> bool:
+        """Lists it under the first cause that explains it. False if none does."""
+        for cause, symptoms in self.causes:
+            if any(_explains(one, problem) for one in (cause, *symptoms)):
+                symptoms.append(problem)
+                return True
+        return False
+
 
 def run_checks(evidence: Evidence, checks: Iterable[Check] = CHECKS) -> Findings:
     findings = Findings()
@@ -90,18 +98,10 @@ def run_checks(evidence: Evidence, checks: Iterable[Check] = CHECKS) -> Findings
         findings.checked.append(check.name)
         if isinstance(found, Remark):
             findings.remarks.append(found.text)
-        elif found is not None:
-            _fold_in(found, findings.causes)
+        elif found is not None and not findings.add_symptom(found):
+            findings.causes.append((found, []))
     findings.causes.sort(key=lambda entry: entry[0].is_minor)
     return findings
-
-
-def _fold_in(problem: Problem, causes: list[tuple[Problem, list[Problem]]]) -> None:
-    for cause, symptoms in causes:
-        if any(_explains(one, problem) for one in (cause, *symptoms)):
-            symptoms.append(problem)
-            return
-    causes.append((problem, []))
 
 
 def _explains(cause: Problem, symptom: Problem) -> bool:

@@ -31,7 +31,7 @@ def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
             examples = stack.enter_context(run.examples())
         evidence = evidence_of(run, examples if run.has_examples else None)
         findings = run_checks(evidence)
-        notes = [*findings.remarks, *_notes(run, evidence, findings)]
+        notes = [*findings.remarks, *_notes(run, evidence, _fold_in_alerts(run, findings))]
     return {
         "run": run.name,
         "kind": run.kind,
@@ -44,7 +44,7 @@ def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
     }
 
 
-def _notes(run: "Run", evidence: Evidence, findings: Findings) -> Iterator[str]:
+def _notes(run: "Run", evidence: Evidence, unexplained: Sequence[dict[str, Any]]) -> Iterator[str]:
     stored = evidence.stored
     if evidence.setting.kind == "other":
         yield "The other checks are for GRPO and DPO."
@@ -57,16 +57,22 @@ def _notes(run: "Run", evidence: Evidence, findings: Findings) -> Iterator[str]:
         and not stored.examples.right_is_defined
     ):
         yield "Nothing defines a right answer, so only rewards were judged. MetricsBus(correct=...) defines one."
-    check_of = {check.threshold.name: check.name for check in CHECKS if check.threshold}
-    for alert in run.alerts():
-        name = check_of.get(alert["name"], alert["name"])
-        if name in findings.checked and findings.cause_of(name) is None and not _is_explained(name, findings):
-            yield f"The {alert['name']} alert of step {alert['step']} has passed, or was within the sampling error."
+    for alert in unexplained:
+        yield f"The {alert['name']} alert of step {alert['step']} has passed, or was within the sampling error."
     yield from run.gaps()
 
 
-def _is_explained(name: str, findings: Findings) -> bool:
-    return any(name in cause.explains for cause, _ in findings.causes)
+def _fold_in_alerts(run: "Run", findings: Findings) -> list[dict[str, Any]]:
+    """Lists as symptoms the live alerts that a cause explains. Gives those that nothing bears out or explains."""
+    check_of = {check.threshold.name: check.name for check in CHECKS if check.threshold}
+    unexplained = []
+    for alert in run.alerts():
+        name = check_of.get(alert["name"], alert["name"])
+        if name in findings.checked and findings.cause_of(name) is None:
+            symptom = Problem(name, alert["step"], "its alert was raised during training", "")
+            if not findings.add_symptom(symptom):
+                unexplained.append(alert)
+    return unexplained
 
 
 def _as_json(problem: Problem, symptoms: Sequence[Problem], run: "Run") -> dict[str, Any]:

@@ -54,6 +54,14 @@ def test_a_fault_from_the_start_stops_training_at_the_first_log_from_step_10(nam
     assert raised(tmp_path).keys() <= set(listed(tmp_path))
 
 
+def test_an_alert_that_a_cause_explains_is_listed_as_its_symptom(tmp_path):
+    """Three groups are too few for the check of no_signal, but it is raised because it was asked for."""
+    options = {"extra": {}, "temperature": 1e-4, "max_completion_length": 3, "per_device_train_batch_size": 4}
+    grpo(tmp_path, constant, {"stop_on": ["no_signal"]}, logging_steps=1, **options).train()
+    assert raised(tmp_path) == {"identical_samples": 3, "truncation": 3, "no_signal": 3}
+    assert listed(tmp_path)[:2] == ["identical_samples", "no_signal"]
+
+
 def test_a_released_name_stops_only_on_its_released_condition(tmp_path):
     trainer = grpo(tmp_path, bus={"stop_on": ["truncation"]}, extra={}, max_completion_length=2)
     trainer.train()
