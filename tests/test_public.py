@@ -43,5 +43,5 @@ def test_the_public_calls_are_the_listed_ones():
 
 
 def test_every_public_name_is_in_the_docs():
-    text = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    text = "".join(page.read_text() for page in DOCS.rglob("*.md"))
     assert [name for module in MODULES for name in import_module(module).__all__ if f"`{name}" not in text] == []

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from metricsbus.adapters.choose import choose
 from metricsbus.adapters.timing import timing
+from metricsbus.adapters.unsloth import wraps_the_stock_loop
 from metricsbus.bus.batches import Batches, check_columns
 from metricsbus.bus.pooling import Pooling
 from metricsbus.bus.result import Result
@@ -119,6 +120,8 @@ class Binding:
 
     def subclass_evaluation_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         """A subclass's. If it calls another loop, that one is the evaluation."""
+        if wraps_the_stock_loop(loop):
+            return self.evaluation_loop(loop, *args, **kwargs)
         return self._evaluated(loop, args, kwargs, is_stock=False)
 
     def _evaluated(self, loop: Method, args: Any, kwargs: Any, is_stock: bool, users_keys: Container[str] = ()) -> Any:

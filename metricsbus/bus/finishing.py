@@ -9,6 +9,7 @@ from metricsbus.bus.trainer_values import add_reweighted
 from metricsbus.collecting.collector import Setup
 from metricsbus.measures import timing
 from metricsbus.measures.declared import finish
+from metricsbus.measures.work import FILLER_IN_LOSS
 from metricsbus.observations.timing import Timing
 from metricsbus.recording.logs import Logs
 from metricsbus.recording.statistics import Table
@@ -34,6 +35,8 @@ def values_of(
             logs.put("loss", step_loss.value("mean"), step_loss.weight, exact=False)
         if step_loss.nonfinite and "nonfinite/loss" not in logs:
             logs.put_nonfinite("loss", step_loss.nonfinite, step_loss.nonfinite + step_loss.weight)
+    elif table.state(FILLER_IN_LOSS).total:
+        logs.reweighted.add("loss")
     replacing = add_reweighted(logs, table, not_means)
     if setup.ranks.cuts_sequences:
         logs.reweighted.update(logs)

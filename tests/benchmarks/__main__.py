@@ -6,7 +6,7 @@ The store, the commands, the viewer and the GPU have modules of their own, such 
 import sys
 
 import tests.conftest  # noqa: F401
-from tests.benchmarks import attribution, padding_free, recording, trainers
+from tests.benchmarks import attribution, calls, fsdp, padding_free, recording, trainers
 from tests.support.ranks import run_ranks
 
 
@@ -68,6 +68,11 @@ def packed():
     show("bundled padding-free DPO: pairs a second", detail, found["ratio"], at_least=1.5)
 
 
+def sharded():
+    for way, found in fsdp.measure().items():
+        show(f"FSDP2, {way}: bytes a rank over DDP", "", found["ratio"], 0.6)
+
+
 def scale():
     few, many = (1e3 * value for value in on(1, recording.merging).values())
     show("merging 1,024 ranks: time over 128", f"{many:.1f} ms against {few:.1f} ms", many / few, 8)
@@ -81,12 +86,14 @@ def scale():
 BENCHMARKS = {
     "recorder": recorder,
     # On 2 ranks DPO can gain less when pinned, so both are shown.
-    "dpo": lambda: (small("dpo", 2, 0.8, pinned=False), small("dpo", 2, 0.8), small("dpo", 1, 1.08)),
-    "grpo": lambda: (small("grpo", 2, 1.08), small("grpo", 1, 1.08)),
+    "dpo": lambda: (small("dpo", 2, 0.8, pinned=False), small("dpo", 2, 0.8), small("dpo", 1, 1.06)),
+    "grpo": lambda: (small("grpo", 2, 1.08), small("grpo", 1, 1.06)),
+    "calls": calls.main,
     "control": control,
     "smollm": lambda: (smollm("dpo"), smollm("grpo")),
     "time": parts,
     "padding-free": packed,
+    "fsdp": sharded,
     "scale": scale,
 }
 
