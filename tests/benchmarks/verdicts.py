@@ -1,6 +1,8 @@
 """Whether `check` names the planted cause of real small runs, and is quiet on healthy ones.
 
 python -m tests.benchmarks.verdicts [FOLDER]    # keeps the runs in FOLDER, and trains only those that it lacks
+
+The checks were settled on subtraction and inventory. Sorting was held out.
 """
 
 import argparse
@@ -20,10 +22,10 @@ def train(folder, seed, pattern):
     import transformers
 
     from tests.evidence import smollm
-    from tests.evidence.tasks import Inventory, Subtraction
+    from tests.evidence.tasks import Inventory, Sorting, Subtraction
 
     transformers.logging.set_verbosity_error()
-    for task, name in product((Subtraction(), Inventory()), runs.names()):
+    for task, name in product((Subtraction(), Inventory(), Sorting()), runs.names()):
         if pattern.search(f"{task.name}/{name}"):
             gc.collect(), gc.freeze()  # every train() collects garbage, which would be most of its time
             runs.make_verified(task, name, seed, folder)

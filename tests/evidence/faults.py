@@ -217,8 +217,11 @@ def cap_too_low(plan, share):
 
 @fault("truncation", strong=True, weak=False, steps=10)
 def wrong_end_token(plan, masks_them):
-    plan.tokenizer.add_special_tokens({"eos_token": "<end>", "additional_special_tokens": ["<eos>"]})
-    plan.model.config.eos_token_id = plan.model.generation_config.eos_token_id = None
+    """The model ends with `<end>`, while the tokenizer, its template and the config have `<eos>`."""
+    plan.tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
+    both, head = plan.tokenizer.convert_tokens_to_ids(["<eos>", "<end>"]), plan.model.lm_head
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())  # it may be tied to the embeddings
+    head.weight.data[both] = head.weight.data[both[::-1]]
     plan.config["mask_truncated_completions"] = masks_them
     return Truth(1, lambda seen: seen.mean("cut") > 0.9)
 

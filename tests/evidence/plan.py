@@ -200,9 +200,10 @@ class Plan:
             rewards = calculate(inputs, prompts, completions, completion_ids_list)
             totals, is_training = (rewards * trainer.reward_weights).nansum(1).tolist(), trainer.model.training
             step = trainer.state.global_step + is_training
+            ends = getattr(trainer, "eos_token_ids", [self.tokenizer.eos_token_id])
             for n, (row, completion, ids) in enumerate(zip(inputs, completions, completion_ids_list, strict=True)):
                 answer = row.get(self.task.column)
-                right, cut = self.task.read(completion) == answer, ids[-1] != self.tokenizer.eos_token_id
+                right, cut = self.task.read(completion) == answer, ids[-1] not in ends
                 seen = Rollout(
                     step, str(row["prompt"]), str(completion), answer, right, rewards[n].tolist(), totals[n], cut
                 )

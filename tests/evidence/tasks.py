@@ -3,12 +3,13 @@
 import random
 import re
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen2Config
 
 CALL, END_CALL = '<tool_call>{"name":"lookup","arguments":{"key":', "}}</tool_call>"
 CHAT = (
@@ -267,3 +268,39 @@ class Inventory(Task):
     def _looked_up(key):
         call = {"type": "function", "function": {"name": "lookup", "arguments": {"key": key}}}
         return [assistant("") | {"tool_calls": [call]}, {"role": "tool", "name": "lookup", "content": STOCK[key]}]
+
+
+FRUIT = ("fig", "kiwi", "pear", "star-fruit")
+
+
+class Sorting(Task):
+    """A chat, on another architecture: `please sort pear fig` is answered by `sure <answer> fig pear </answer>`.
+
+    Some completions first repeat the question, so that a wrong one may hold the answer's words.
+    """
+
+    name, column, reward_name, cap = "sorting", "solution", "matches", 14
+    filler = ("sure", "okay", "let", "me", "think", "that", "gives", "us", "this", "order", "please", "kindly")
+    answers = tuple(map(" ".join, combinations(FRUIT, 2)))
+    awkward = {answer for answer in answers if "-" in answer}, {"kiwi pear"}
+    words = (*FRUIT, "sort", "<answer>", "</answer>")
+    teaching_steps = 900
+
+    def architecture(self, **sizes):
+        return Qwen2Config(**sizes, num_key_value_heads=2, tie_word_embeddings=True)
+
+    def question(self, rng):
+        two = rng.sample(FRUIT, 2)
+        prompt = user(" ".join([*rng.choices(self.filler, k=3), "sort", *two]))
+        return {"prompt": prompt, "solution": " ".join(sorted(two)), "source": "figs" if "fig" in two else "others"}
+
+    def reply(self, rng, row, answer, preamble):
+        repeated = row["prompt"][0]["content"].split()[-3:] if preamble[:1] == ["okay"] else []
+        return [assistant(" ".join([*preamble, *repeated, "<answer>", answer, "</answer>"]))]
+
+    def read(self, completion):
+        found = re.search("<answer> (.+?) </answer>", text_of(completion))
+        return found and found[1]
+
+    def reward(self, score):
+        return lambda completions, solution, **_: list(map(score, completions, solution))
