@@ -76,9 +76,8 @@ def judge(run):
     alerts = {alert["name"]: alert["step"] for alert in reversed(record.alerts())}
     listed = {one["name"] for problem in problems for one in (problem, *problem["symptoms"])}
     listed |= {"reward_collapse"} if "reward_drop" in listed else set()
-    alerted = None
-    if truth["step"] == 1 and truth["problem"] not in ONLY_CHECK_FINDS:
-        due = min((log.entry.step for log in record.logs() if log.entry.step >= 10), default=10)
+    alerted, due = None, min((log.entry.step for log in record.logs() if log.entry.step >= 10), default=None)
+    if truth["step"] == 1 and truth["problem"] not in ONLY_CHECK_FINDS and due is not None:
         alerted = alerts.get(truth["problem"], math.inf) <= due
     live = {"alerts": alerts, "unlisted_alerts": sorted(alerts.keys() - listed), "alerted_by_step_10": alerted}
     return truth | {"run": run, "found": found, "cause": cause, "on_time": on_time} | live
