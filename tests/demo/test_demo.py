@@ -21,7 +21,8 @@ def demo(folder, *arguments, program=(sys.executable, "-m", "metricsbus")):
         [*program, "demo", *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=500
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "metricsbus:" not in done.stderr, done.stderr
+    # Which dataset columns are kept is always said. Anything else would be a warning or an alert.
+    assert "metricsbus:" not in done.stderr.replace("metricsbus: keeping the dataset columns", "", 1), done.stderr
     return done.stdout
 
 
