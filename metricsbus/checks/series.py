@@ -79,7 +79,7 @@ class Series:
         return Series(self.first, self.last, self.count, (self.total - zero * self.count) / span, squares / span**2)
 
 
-class Stretch(NamedTuple):
+class HighStretch(NamedTuple):
     step: int
     #: None if it lasts to the end.
     until: int | None
@@ -101,7 +101,7 @@ def best_run(gains: np.ndarray) -> tuple[int, int]:
     return stop - int(sums[stop::-1].argmin()), stop
 
 
-def high_stretch(shares: Series, usual: float, least: float, group_size: float = 1) -> Stretch | None:
+def high_stretch(shares: Series, usual: float, least: float, group_size: float = 1) -> HighStretch | None:
     """The steps in which the share is at least ``least``, and too far above ``usual`` to be chance.
 
     Give ``group_size`` for a share of completions. Those of one prompt are taken to have a correlation of one half.
@@ -127,4 +127,4 @@ def high_stretch(shares: Series, usual: float, least: float, group_size: float =
     if inside.mean < max(least, usual) or weight * inside.units * divergence(inside.mean, usual) < needed:
         return None
     until = None if stop == len(shares) else int(inside.last[-1])
-    return Stretch(int(inside.first[0]), until, inside.mean, shares[:start].mean if start else None)
+    return HighStretch(int(inside.first[0]), until, inside.mean, shares[:start].mean if start else None)

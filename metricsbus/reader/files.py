@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from metricsbus.store import file_list, journal
-from metricsbus.store.folder import EXAMPLES, TEXTS, UNUSED, Link
+from metricsbus.store.folder import EXAMPLES, FORMAT, TEXTS, UNUSED, Link
 from metricsbus.store.parts import Part, batch_id, list_parts, without_merged
 from metricsbus.store.rows import IN_TEXTS, Notes
 
@@ -44,7 +44,13 @@ class Files:
     ends: Ends
     #: A sentence for each file that is left out.
     gaps: list[str]
-    notes: Notes = field(default_factory=dict)
+    notes: Notes
+
+    @property
+    def oldest_format(self) -> int:
+        return min(
+            (json.loads(notes).get("format", 0) for notes in {file.notes for file in self.examples}), default=FORMAT
+        )
 
 
 def list_files(folder: Path, ancestry: Sequence[Link] | None, ends: Ends | None = None, verify: bool = False) -> Files:

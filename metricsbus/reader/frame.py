@@ -14,7 +14,7 @@ from metricsbus.store.rows import IDENTITY
 from metricsbus.store.structure import storable, unpack
 
 
-class _Source(NamedTuple):
+class _FrameColumn(NamedTuple):
     #: Columns of the view.
     columns: tuple[str, ...]
     #: Makes a cell from theirs. None if the one column is right as it is.
@@ -64,8 +64,8 @@ def _conditions(steps: Collection[int] | None, splits: Collection[str] | None) -
     return " AND ".join(conditions), values
 
 
-def _sources(columns: Sequence[ViewColumn]) -> dict[str, _Source]:
-    sources = {name: _Source((name,)) for name in IDENTITY}
+def _sources(columns: Sequence[ViewColumn]) -> dict[str, _FrameColumn]:
+    sources = {name: _FrameColumn((name,)) for name in IDENTITY}
     taken = {*IDENTITY, *(column.cell for column in columns)}
 
     def unused(name: str) -> str:
@@ -77,9 +77,11 @@ def _sources(columns: Sequence[ViewColumn]) -> dict[str, _Source]:
     for column in columns:
         # Unlike DuckDB, pandas tells cases apart.
         name = unused(column.cell) if column.cell in IDENTITY else column.cell
-        sources[name] = _Source((column.exact,), _from_json) if column.exact else _Source((column.name,))
+        sources[name] = _FrameColumn((column.exact,), _from_json) if column.exact else _FrameColumn((column.name,))
         for part in column.parts if column.structure else ():
-            sources[unused(f"{name}_{part}")] = _Source((column.name, column.structure or ""), partial(_part, part))
+            sources[unused(f"{name}_{part}")] = _FrameColumn(
+                (column.name, column.structure or ""), partial(_part, part)
+            )
     return sources
 
 

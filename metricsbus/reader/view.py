@@ -88,8 +88,9 @@ def _role(cell: str, noted: set[str], kind: Kind) -> Literal["ours", "dataset", 
 def views(files: Files, columns: Iterable[ViewColumn], split_suffixes: Mapping[str, str]) -> dict[str, str]:
     """Each view's query. ``split_suffixes`` is added to the splits of the attempts that it names."""
     kept = " AND ".join(f"example_id NOT BETWEEN {_literal(a)} AND {_literal(b)}" for a, b in files.excluded)
-    # Format 2 filed an evaluation with the prefix "train" under that split.
-    split = f"if(split = 'train' AND evaluation IS NOT NULL, {_literal(upgrade.EVALUATED_ON_TRAIN)}, split)"
+    # Format 2 filed an evaluation with the prefix "train" under that split. A bare column is quicker to filter by.
+    renamed = f"if(split = 'train' AND evaluation IS NOT NULL, {_literal(upgrade.EVALUATED_ON_TRAIN)}, split)"
+    split = renamed if files.oldest_format < 3 else "split"
     if split_suffixes:
         cases = (f"WHEN example_id ^@ {_literal(a)} THEN {_literal(end)}" for a, end in split_suffixes.items())
         split += f" || CASE {' '.join(cases)} ELSE '' END"

@@ -23,7 +23,7 @@ from metricsbus.store.journal import first_batch_cut
 from metricsbus.store.parts import Part, list_parts, without_merged
 
 
-class _Span(NamedTuple):
+class _LogLines(NamedTuple):
     """Neighbouring lines of one log."""
 
     path: Path
@@ -108,7 +108,7 @@ class _Rewinder:
         path = self._folder / name
         spans = list(_spans(path, self._ancestry))
         kept, cut = [span for span in spans if span.order], [span for span in spans if not span.order]
-        fetched: list[_Span] = []
+        fetched: list[_LogLines] = []
         for source in self._sources:
             have = {span.log for span in (*kept, *fetched)}
             fetched += [span for span in _spans(source / name, self._ancestry) if span.order and span.log not in have]
@@ -128,7 +128,7 @@ class _Rewinder:
         elif kept:
             self._write(path, kept)
 
-    def _write(self, target: Path, spans: Iterable[_Span]) -> None:
+    def _write(self, target: Path, spans: Iterable[_LogLines]) -> None:
         with replacing(self._folder, target) as unfinished, unfinished.open("wb") as file:
             for path, group in groupby(spans, lambda span: span.path):
                 with path.open("rb") as source:
@@ -201,7 +201,7 @@ def _attempt_of(path: Path) -> str:
     return path.stem.partition("-")[0]
 
 
-def _spans(path: Path, ancestry: Sequence[Link]) -> Iterator[_Span]:
+def _spans(path: Path, ancestry: Sequence[Link]) -> Iterator[_LogLines]:
     if not path.is_file():
         return
     links = {link.attempt: (index, link) for index, link in enumerate(ancestry)}
@@ -223,7 +223,7 @@ def _spans(path: Path, ancestry: Sequence[Link]) -> Iterator[_Span]:
         start = 0
         for (log, order), group in groupby(file, identify):
             stop = start + sum(map(len, group))
-            yield _Span(path, start, stop, log, order)
+            yield _LogLines(path, start, stop, log, order)
             start = stop
 
 

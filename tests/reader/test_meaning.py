@@ -31,7 +31,8 @@ def test_a_column_called_margin_does_not_make_pairs(tmp_path):
         ]
 
 
-def test_format_2_filed_an_evaluation_under_train_and_did_not_say_that_it_reloaded_a_model(tmp_path):
+def test_format_2_filed_an_evaluation_under_train_and_did_not_say_that_it_reloaded_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("metricsbus.store.rows.FORMAT", 2)
     rows = [*group("p", 6, [1.0]), *group("p", 6, [0.0], "eval", "a-1")]
     rows.append(type(rows[0])(**vars(rows[0]) | {"evaluation": "a-2"}))
     logs = [

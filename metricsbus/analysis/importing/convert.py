@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from metricsbus.analysis.importing.advantages import advantages_of, columns_that_fit, group_size, pairs_of
 from metricsbus.analysis.importing.files import find_files, read_rows
-from metricsbus.analysis.importing.forms import VERL_PADDING, Form, Rollout, form_of
+from metricsbus.analysis.importing.forms import VERL_PADDING, FileRow, Form, form_of
 from metricsbus.analysis.importing.rewards import RewardColumns, Survey, choose_rewards, is_finite, number_in, survey
 from metricsbus.analysis.importing.rollouts import read_rollouts
 from metricsbus.analysis.importing.staging import Staged
@@ -142,7 +142,7 @@ class _Converter:
         self._digests: dict[int, bytes] = {}
         self.evaluations: dict[str, Evaluation] = {}
 
-    def stage(self, files: Sequence[Path]) -> Iterator[Rollout]:
+    def stage(self, files: Sequence[Path]) -> Iterator[FileRow]:
         for file, rollout in _with_progress(read_rollouts(self._form, files), "Reading"):
             if VERL_PADDING.fullmatch(rollout.group or ""):
                 self._found.padding += 1
@@ -181,7 +181,7 @@ class _Converter:
             if evaluation is not None:
                 self.evaluations[evaluation] = Evaluation(found.split, step, step)
 
-    def _parts(self, rollouts: list[Rollout]) -> list[list[Rollout]]:
+    def _parts(self, rollouts: list[FileRow]) -> list[list[FileRow]]:
         found, advantage = self._found, self._form.advantage
         if found.split != "train" and rollouts[0].session is not None:
             last = list(_last_outputs(rollouts).values())
@@ -195,7 +195,7 @@ class _Converter:
             return [rollouts]
         return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
-    def _advantages(self, rollouts: Sequence[Rollout]) -> list[float | None]:
+    def _advantages(self, rollouts: Sequence[FileRow]) -> list[float | None]:
         total_of = self._found.rewards.total_of
         if self._form.advantage is not None:
             return [number_in(one.cells, self._form.advantage) for one in rollouts]
@@ -206,7 +206,7 @@ class _Converter:
         by_session = dict(zip(last, advantages_of([total_of(one.cells) for one in last.values()]), strict=True))
         return [by_session[(one.session or ("", 0))[0]] for one in rollouts]
 
-    def _group(self, rollouts: Sequence[Rollout], evaluation: str | None) -> list[Example]:
+    def _group(self, rollouts: Sequence[FileRow], evaluation: str | None) -> list[Example]:
         found, first = self._found, rollouts[0]
         prompt_id, prompt = self._staged.prompt_id(first), content_of(first.prompt, self._redact)
         examples = []
@@ -230,7 +230,7 @@ class _Converter:
         found.completions += len(examples)
         return examples
 
-    def _our_cells(self, rollout: Rollout, advantage: float | None) -> dict[str, Any]:
+    def _our_cells(self, rollout: FileRow, advantage: float | None) -> dict[str, Any]:
         rewards, row = self._found.rewards, rollout.cells
         cells: dict[str, Any] = {"completion": content_of(rollout.completion, self._redact, generated=True)}
         cells |= {"group": self._found.groups, "reward": rewards.total_of(row)}
@@ -242,7 +242,7 @@ class _Converter:
             cells["finish_reason"] = "length" if row["is_truncated"] else "stop"
         return cells
 
-    def _kept_cells(self, rollout: Rollout) -> tuple[dict[str, Any], dict[str, Role]]:
+    def _kept_cells(self, rollout: FileRow) -> tuple[dict[str, Any], dict[str, Role]]:
         used = {self._form.advantage, self._found.rewards.total, *self._found.rewards.weights}
         cells: dict[str, Any] = {}
         roles: dict[str, Role] = {}
@@ -257,7 +257,7 @@ class _Converter:
         return cells, roles
 
 
-def _last_outputs(rollouts: Iterable[Rollout]) -> dict[str, Rollout]:
+def _last_outputs(rollouts: Iterable[FileRow]) -> dict[str, FileRow]:
     in_order = sorted(rollouts, key=lambda one: (one.session or ("", 0))[1])
     return {(one.session or ("", 0))[0]: one for one in in_order}
 

@@ -44,7 +44,7 @@ class Form:
     steps_in_names: bool = False
 
 
-class Rollout(NamedTuple):
+class FileRow(NamedTuple):
     """A row of any form."""
 
     where: str

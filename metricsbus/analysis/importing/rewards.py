@@ -10,7 +10,7 @@ from typing import TypeGuard
 import numpy as np
 
 from metricsbus.analysis.importing.files import Row
-from metricsbus.analysis.importing.forms import Form, Rollout
+from metricsbus.analysis.importing.forms import FileRow, Form
 from metricsbus.analysis.text import excerpt
 
 #: Rewards pass through float32 on their way to a file.
@@ -61,7 +61,7 @@ class Survey:
     mixed: list[str]
 
 
-def survey(rollouts: Iterable[Rollout]) -> Survey:
+def survey(rollouts: Iterable[FileRow]) -> Survey:
     found: dict[str, tuple[array, array]] = {}
     others: dict[str, str] = {}
     not_flags, count = set(), 0

@@ -1,4 +1,4 @@
-"""Checks each row of the files, and turns it into a ``Rollout``."""
+"""Checks each row of the files, and turns it into a ``FileRow``."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.analysis.importing.files import Row, is_untyped, number_in_name, read_rows
-from metricsbus.analysis.importing.forms import VERL_UID, Form, Rollout
+from metricsbus.analysis.importing.forms import VERL_UID, FileRow, Form
 from metricsbus.analysis.text import excerpt
 from metricsbus.text.content import is_chat
 
@@ -21,7 +21,7 @@ _DECIMAL_COMMA = re.compile("(?!-?[1-9][0-9]{0,2},[0-9]{3}$)-?[0-9]+,[0-9]+")
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+")
 
 
-def read_rollouts(form: Form, files: Sequence[Path]) -> Iterator[tuple[Path, Rollout]]:
+def read_rollouts(form: Form, files: Sequence[Path]) -> Iterator[tuple[Path, FileRow]]:
     homes: dict[int, Path] = {}
     has_steps = form.step is not None or form.steps_in_names
     for file in files:
@@ -35,7 +35,7 @@ def read_rollouts(form: Form, files: Sequence[Path]) -> Iterator[tuple[Path, Rol
             if has_steps and homes.setdefault(step, file) != file and not _SHARD.search(file.stem):
                 raise ValueError(f"step {step} is in both {homes[step]} and {file}; import one run at a time.")
             cells = {name: cell for name, cell in row.items() if name not in form.dropped}
-            yield file, Rollout(where, step, prompt, completion, *_group(form, row, where), cells)
+            yield file, FileRow(where, step, prompt, completion, *_group(form, row, where), cells)
 
 
 def _texts(form: Form, row: Row, where: str, untyped: bool) -> tuple[Any, Any]:

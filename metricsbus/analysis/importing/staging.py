@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
 
-from metricsbus.analysis.importing.forms import Form, Rollout
+from metricsbus.analysis.importing.forms import FileRow, Form
 from metricsbus.text.content import prompt_id
 
 #: The groups of each step in the order of their first rows, and within a group the file's order.
@@ -29,7 +29,7 @@ class Staged:
             CREATE TABLE tasks (prompt TEXT, task TEXT, PRIMARY KEY (prompt, task)) WITHOUT ROWID;
         """)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: FileRow) -> None:
         prompt = prompt_id(rollout.prompt)
         try:
             self._database.execute(
@@ -41,11 +41,11 @@ class Staged:
         except sqlite3.OperationalError as error:
             raise OSError(f"cannot sort the rows in a temporary file ({error}); set TMPDIR to a larger disk.") from None
 
-    def groups(self) -> Iterator[list[Rollout]]:
+    def groups(self) -> Iterator[list[FileRow]]:
         for _, rows in groupby(self._database.execute(_IN_ORDER), lambda row: row[:2]):
             yield [pickle.loads(row[2]) for row in rows]
 
-    def prompt_id(self, rollout: Rollout) -> str:
+    def prompt_id(self, rollout: FileRow) -> str:
         """That of its text, unless several tasks have that text."""
         plain = prompt_id(rollout.prompt)
         return prompt_id([rollout.prompt, rollout.cells.get(self._task or "")]) if plain in self._shared else plain

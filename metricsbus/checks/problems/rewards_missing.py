@@ -9,7 +9,7 @@ import numpy as np
 from metricsbus.checks.evidence import LOST, Evidence
 from metricsbus.checks.problem import CannotCheck, Check, Problem, Remark, Threshold
 from metricsbus.checks.recent import UNREWARDED, Log, RecentLogs
-from metricsbus.checks.series import Series, Stretch, high_stretch
+from metricsbus.checks.series import HighStretch, Series, high_stretch
 from metricsbus.checks.stored import literal
 
 _USUAL, _LEAST = 0.02, 0.08
@@ -57,13 +57,13 @@ def find(evidence: Evidence) -> Problem | Remark | None:
     )
 
 
-def _outage(evidence: Evidence, unscored: Series) -> Stretch | None:
+def _outage(evidence: Evidence, unscored: Series) -> HighStretch | None:
     """A function that stops scoring new prompts, where another source cannot be the reason."""
     stored = evidence.stored
     has_sources = stored is not None and len(np.unique(stored.units["slice"])) > 1
     if unscored.mean == 1:
         is_sure = unscored.units >= _MANY_PROMPTS and not has_sources
-        return Stretch(int(unscored.first[0]), None, 1.0, None) if is_sure else None
+        return HighStretch(int(unscored.first[0]), None, 1.0, None) if is_sure else None
     stretch = high_stretch(unscored, _USUAL, 0.5)
     if stretch is None or (stretch.before is None and stretch.until is None):
         return None
@@ -75,7 +75,7 @@ def _outage(evidence: Evidence, unscored: Series) -> Stretch | None:
     return stretch
 
 
-def _source_changes(evidence: Evidence, stretch: Stretch) -> bool:
+def _source_changes(evidence: Evidence, stretch: HighStretch) -> bool:
     """Whether another function takes over in the stretch, or a column with a few values has new ones in it."""
     for unscored in evidence.named("unscored/").values():
         if unscored.between(0, stretch.step - 1).mean - unscored.between(stretch.step, stretch.until).mean > 0.3:
