@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import metricsbus
@@ -54,3 +55,9 @@ from transformers import Trainer
 print([name for name in ("trl", "wandb", "tensorboard") if name in sys.modules], Trainer.evaluate.__code__.co_name)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[] evaluate"
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

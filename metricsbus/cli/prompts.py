@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 _STATUSES = ("never", "always", "newly", "no-longer", "sometimes", "unscored")
+#: The problems that do not make sound prompts look useless.
+_UNRELATED = ("eval_overlap", "eval_falling", "ended_early", "no_signal", "length_bias", "chosen_falling", "kl_spike")
 
 
 def add_parser(commands: Any) -> None:
@@ -29,6 +31,7 @@ def _prompts(options: argparse.Namespace) -> None:
     from metricsbus.analysis.lists import write_list
     from metricsbus.analysis.prompts_screen import one_prompt, overview
     from metricsbus.analysis.text import counted
+    from metricsbus.checks import check_run
     from metricsbus.reader import open_run
 
     if options.limit is not None and options.limit < 1:
@@ -43,5 +46,10 @@ def _prompts(options: argparse.Namespace) -> None:
         print("--prompt ID shows a prompt's attempts, and --output FILE writes a list to filter a dataset by.")
         return
     count = write_list(options.output.expanduser(), screen.listed)
-    print(f"Listed {counted(count, 'prompt')}: {screen.description}. To leave them out:")
+    listed = f"Listed {counted(count, 'prompt')}: {screen.description}."
+    problems = [one["name"] for one in check_run(examples.run, examples)["problems"] if one["name"] not in _UNRELATED]
+    if problems:
+        print(f"{listed} Drop none yet: metricsbus check finds {problems[0]}, which may be why they are listed.")
+        return
+    print(f"{listed} To leave them out:")
     print(f"  dataset = metricsbus.drop_prompts(dataset, {str(options.output)!r})")

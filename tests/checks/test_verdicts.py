@@ -13,6 +13,7 @@ from metricsbus.checks import check
 from metricsbus.common.weight_change import WeightChange
 from metricsbus.store.facts import Ending
 from metricsbus.text.content import Content
+from tests.analysis.made import printed
 from tests.checks.simulated import dpo, found, grpo, skipped
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -215,6 +216,26 @@ def test_right_answers_traded_for_a_bonus(tmp_path):
 
     [problem] = grpo(tmp_path, bonus, skill=lambda step: 1.5 if step < 15 else -2)["problems"]
     assert (problem["name"], problem["step"], problem["evidence"]["function"]) == ("correct_falling", 15, "style")
+
+
+def test_cut_completions_that_a_bonus_pays_for_are_its_symptom(tmp_path):
+    def padding(one, rng):
+        one.is_cut = one.step >= 15 and rng.random() < 0.7
+        one.rewards |= {"style": 3.0 * one.is_cut, "accuracy": one.rewards["accuracy"] * (not one.is_cut)}
+
+    [problem] = grpo(tmp_path, padding, skill=lambda step: 2)["problems"]
+    assert (problem["name"], [one["name"] for one in problem["symptoms"]]) == ("correct_falling", ["truncation"])
+    assert "cap" not in problem["advice"]
+
+
+def test_prompts_are_not_to_be_dropped_while_a_problem_explains_their_status(tmp_path, capsys):
+    def cut(one, rng):
+        one.is_cut = rng.random() < 0.7
+
+    for name, fault in (("cut", cut), ("healthy", None)):
+        grpo(tmp_path / name, fault, steps=10)
+        screen = printed(capsys, "prompts", tmp_path / name, "--output", tmp_path / "list.json")
+        assert ("drop_prompts" in screen, "truncation" in screen) == (fault is None, fault is not None)
 
 
 def test_an_evaluation_that_falls_is_paired_by_prompt(tmp_path):

@@ -16,8 +16,14 @@ from metricsbus.analysis.rescore.advantages import AdvantageRule, Scores, groups
 from metricsbus.analysis.rescore.arguments import Arguments
 from metricsbus.analysis.rescore.correct import Correctness, choose_correctness
 from metricsbus.analysis.rescore.dataset import Dataset
-from metricsbus.analysis.rescore.rewards import Reward, choose_rewards
-from metricsbus.analysis.rescore.rollouts import Rollouts, in_steps_and_split, read_rollouts, sample_of, stored_rewards
+from metricsbus.analysis.rescore.rewards import GivenReward, choose_rewards
+from metricsbus.analysis.rescore.rollouts import (
+    StoredRollouts,
+    in_steps_and_split,
+    read_rollouts,
+    sample_of,
+    stored_rewards,
+)
 from metricsbus.analysis.rescore.scoring import Scorer, score_all
 from metricsbus.analysis.rescore.screen import screen_of
 from metricsbus.analysis.rescore.writing import Scoring, write
@@ -34,7 +40,7 @@ _OLD_POLICY = (
 
 
 class _Request(NamedTuple):
-    rewards: list[Reward]
+    rewards: list[GivenReward]
     output: Path
     dataset: Any
     correct: str | None
@@ -149,12 +155,12 @@ def _stored_functions(run: Run) -> dict[str, RewardFunction]:
     return run.rewards or {"reward": RewardFunction()}
 
 
-def _stored_scores(run: Run, rollouts: Rollouts) -> Scores:
+def _stored_scores(run: Run, rollouts: StoredRollouts) -> Scores:
     weights = {name: function.weight for name, function in _stored_functions(run).items()}
     return Scores(stored_rewards(rollouts, run.rewards) or {"reward": rollouts["reward"]}, weights)
 
 
-def _old_scoring(run: Run, rollouts: Rollouts, rule: AdvantageRule) -> Scoring:
+def _old_scoring(run: Run, rollouts: StoredRollouts, rule: AdvantageRule) -> Scoring:
     """Its advantages are worked out as the new ones are, so that only the rewards make a difference."""
     scores = _stored_scores(run, rollouts)
     return Scoring(_stored_functions(run), scores, rule.advantages(scores, rollouts), run.correct, rollouts["correct"])
@@ -162,9 +168,9 @@ def _old_scoring(run: Run, rollouts: Rollouts, rule: AdvantageRule) -> Scoring:
 
 def _new_scoring(
     run: Run,
-    rollouts: Rollouts,
+    rollouts: StoredRollouts,
     rule: AdvantageRule,
-    rewards: Sequence[Reward],
+    rewards: Sequence[GivenReward],
     scorers: Sequence[Scorer],
     correctness: Correctness,
 ) -> Scoring:
@@ -181,7 +187,7 @@ def _new_scoring(
     )
 
 
-def _advantage_notes(run: Run, rule: AdvantageRule, every: Rollouts, chosen: Rollouts) -> list[str]:
+def _advantage_notes(run: Run, rule: AdvantageRule, every: StoredRollouts, chosen: StoredRollouts) -> list[str]:
     notes = []
     if count := rule.unreproduced(_stored_scores(run, every), every):
         notes.append(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, starts_of
 from metricsbus.reader import Run
 
 #: Rewards are float32, so totals that are closer than this, relative to their size, are equal.
@@ -53,7 +53,7 @@ class AdvantageRule:
     def needs_batches(self) -> bool:
         return self.scale == "batch" or self.standardise_batch
 
-    def ranked_by(self, scores: Scores, rollouts: Rollouts) -> np.ndarray:
+    def ranked_by(self, scores: Scores, rollouts: StoredRollouts) -> np.ndarray:
         """What the rewards say of each completion, before any penalty, baseline or scale."""
         if self.standardise_functions:
             values = {name: self._standardised(one, rollouts.group) for name, one in scores.values.items()}
@@ -62,7 +62,7 @@ class AdvantageRule:
             return np.where(np.isnan(scores.totals()), np.nan, summed)
         return scores.totals() if self.clip is None else np.clip(scores.totals(), *self.clip)
 
-    def advantages(self, scores: Scores, rollouts: Rollouts) -> np.ndarray:
+    def advantages(self, scores: Scores, rollouts: StoredRollouts) -> np.ndarray:
         """A completion without a reward gets 0."""
         rewards, group = self.ranked_by(scores, rollouts), rollouts.group
         if self.kl_penalty:
@@ -79,7 +79,7 @@ class AdvantageRule:
             advantages = self._standardised(advantages, rollouts.batch)
         return np.where(np.isfinite(advantages), advantages, 0.0)
 
-    def unreproduced(self, scores: Scores, rollouts: Rollouts) -> int:
+    def unreproduced(self, scores: Scores, rollouts: StoredRollouts) -> int:
         """The number of groups whose stored advantages do not follow from these scores by this rule."""
         is_off = np.abs(self.advantages(scores, rollouts) - rollouts["advantage"]) > _REPRODUCED
         has_signal = rollouts.any_in_group(ranks_in_groups(self.ranked_by(scores, rollouts), rollouts.group) > 0)
@@ -113,7 +113,7 @@ def ranks_in_groups(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), -1, ranks)
 
 
-def rule_of(run: Run, stored: Scores, rollouts: Rollouts) -> AdvantageRule:
+def rule_of(run: Run, stored: Scores, rollouts: StoredRollouts) -> AdvantageRule:
     """The run's own. One that has no such settings, as an import, gets the usual rule that best fits its advantages."""
     args = run.config.get("args") or {}
     if run.method == "rloo":

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from metricsbus.analysis.rescore.dataset import Dataset
 from metricsbus.analysis.rescore.reading import column_values, read_cells
-from metricsbus.analysis.rescore.rewards import Reward
-from metricsbus.analysis.rescore.rollouts import Rollouts
+from metricsbus.analysis.rescore.rewards import GivenReward
+from metricsbus.analysis.rescore.rollouts import StoredRollouts
 from metricsbus.analysis.text import counted, excerpt
 from metricsbus.reader import Examples
 from metricsbus.store.structure import value_of
@@ -39,7 +39,7 @@ class TokenIds(Sequence[int]):
 class Arguments:
     """Reads the arguments of the ``rewards`` that are functions."""
 
-    def __init__(self, examples: Examples, rewards: Sequence[Reward], dataset: Dataset | None) -> None:
+    def __init__(self, examples: Examples, rewards: Sequence[GivenReward], dataset: Dataset | None) -> None:
         self._examples, self._dataset = examples, dataset
         self._functions = [reward for reward in rewards if reward.function is not None]
         self._named = list(dict.fromkeys(name for reward in self._functions for name in reward.facts.columns))
@@ -63,7 +63,7 @@ class Arguments:
         """The columns that the functions name and the user's dataset has."""
         return [name for name in self._named if self._dataset and name in self._dataset.columns]
 
-    def scorable(self, rollouts: Rollouts) -> tuple[Rollouts, list[str]]:
+    def scorable(self, rollouts: StoredRollouts) -> tuple[StoredRollouts, list[str]]:
         """The groups that have all that the functions need, and sentences on the rest. Raises if there are none."""
         if not self._functions:
             return rollouts, []
@@ -90,7 +90,7 @@ class Arguments:
             raise ValueError(f"no group can be scored. {' '.join(notes)}")
         return rollouts.where(kept), notes
 
-    def limits(self, rollouts: Rollouts) -> list[str]:
+    def limits(self, rollouts: StoredRollouts) -> list[str]:
         """Sentences on how the arguments differ from those in training."""
         if not self._functions:
             return []
@@ -164,7 +164,7 @@ class Arguments:
         return f"{', '.join(map(repr, names))}, which {lacking}.{had} Supply columns with --dataset."
 
 
-def _parameters(reward: Reward) -> dict[str, inspect.Parameter]:
+def _parameters(reward: GivenReward) -> dict[str, inspect.Parameter]:
     assert reward.function is not None
     try:
         found = inspect.signature(reward.function, follow_wrapped=False).parameters
@@ -173,7 +173,7 @@ def _parameters(reward: Reward) -> dict[str, inspect.Parameter]:
     return {name: one for name, one in found.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
 
 
-def _mentions(reward: Reward, argument: str) -> bool:
+def _mentions(reward: GivenReward, argument: str) -> bool:
     """As a parameter, or as in ``kwargs["completion_ids"]``."""
     assert reward.function is not None
     code = getattr(inspect.unwrap(reward.function), "__code__", None)

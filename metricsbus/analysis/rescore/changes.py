@@ -8,7 +8,7 @@ import numpy as np
 
 from metricsbus.analysis.explain import explain
 from metricsbus.analysis.rescore.advantages import AdvantageRule, ranks_in_groups
-from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, starts_of
 from metricsbus.analysis.rescore.writing import Scoring
 from metricsbus.analysis.text import distinct_excerpts
 from metricsbus.reader import Examples
@@ -21,7 +21,7 @@ _SMALLEST_CHANGE = 1e-4
 _EXCERPT, _OTHER_PROMPTS = 100, 8
 
 
-def group_changes(rollouts: Rollouts, rule: AdvantageRule, old: Scoring, new: Scoring) -> dict[str, Any]:
+def group_changes(rollouts: StoredRollouts, rule: AdvantageRule, old: Scoring, new: Scoring) -> dict[str, Any]:
     """Counts over all groups, and under ``splits`` for each split. A group has a signal if its rewards differ."""
     ranks = [ranks_in_groups(rule.ranked_by(one.scores, rollouts), rollouts.group) for one in (old, new)]
     had, has = (rollouts.any_in_group(one > 0) for one in ranks)
@@ -64,7 +64,9 @@ def reward_changes(old: Scoring, new: Scoring, called: Sequence[str]) -> list[di
     ]
 
 
-def largest_changes(examples: Examples, rollouts: Rollouts, old: Scoring, new: Scoring, limit: int) -> dict[str, Any]:
+def largest_changes(
+    examples: Examples, rollouts: StoredRollouts, old: Scoring, new: Scoring, limit: int
+) -> dict[str, Any]:
     """The completions whose advantage rises most and falls most, from different groups; of training, if it is there."""
     change = new.advantages - old.advantages
     if (in_training := rollouts.in_split("train")).any():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metricsbus.analysis.rescore.advantages import Scores
-from metricsbus.analysis.rescore.rollouts import Rollouts
+from metricsbus.analysis.rescore.rollouts import StoredRollouts
 from metricsbus.reader import Examples
 from metricsbus.store.facts import CorrectRule
 
@@ -17,7 +17,7 @@ class Correctness(NamedTuple):
     keeps_marks: bool = False
     note: str | None = None
 
-    def marks(self, scores: Scores, rollouts: Rollouts) -> np.ndarray:
+    def marks(self, scores: Scores, rollouts: StoredRollouts) -> np.ndarray:
         """1, 0 or NaN for each completion."""
         if self.keeps_marks:
             return rollouts["correct"]
@@ -25,7 +25,9 @@ class Correctness(NamedTuple):
         return np.where(np.isnan(deciding), np.nan, deciding > 0)
 
 
-def choose_correctness(wanted: str | None, names: Collection[str], examples: Examples, every: Rollouts) -> Correctness:
+def choose_correctness(
+    wanted: str | None, names: Collection[str], examples: Examples, every: StoredRollouts
+) -> Correctness:
     """The old run's rule, where the new rewards can follow it."""
     old, hint = examples.run.correct, "To choose a reward that decides, pass --correct."
     if wanted is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from metricsbus.analysis.importing.logs import Group, measure_columns, sample_groups, sample_rows
 from metricsbus.analysis.rescore.reading import slices_of
-from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, starts_of
 from metricsbus.common.entry import Entry, Key
 from metricsbus.reader import Run
 
@@ -25,7 +25,7 @@ _ALERTS_ON_REWARDS = {"no_signal", "rewards_missing", "reward_collapse", "correc
 _MOST_CANDIDATES = 256
 
 
-class Window(NamedTuple):
+class LogSpan(NamedTuple):
     """The completions that one log is about."""
 
     split: str
@@ -42,13 +42,13 @@ class Logged(NamedTuple):
     completions: int
 
 
-class Logs:
+class RescoredLogs:
     """``cells`` are the new numbers of the ``rollouts``. The samples hold text, so they wait in ``spool``."""
 
     def __init__(
         self,
         run: Run,
-        rollouts: Rollouts,
+        rollouts: StoredRollouts,
         cells: Mapping[str, np.ndarray],
         weights: Mapping[str, float],
         logged: Iterable[Logged],
@@ -59,14 +59,14 @@ class Logs:
         firsts = rollouts.table.select(["split", "evaluation", "first_step"]).take(starts_of(rollouts.batch))
         #: Each batch's window, and the rows of each window's batches.
         self._windows = [_window_of(steps, *row.values()) for row in firsts.to_pylist()]
-        self._rows: dict[Window, list[slice]] = defaultdict(list)
+        self._rows: dict[LogSpan, list[slice]] = defaultdict(list)
         for window, rows in zip(self._windows, slices_of(rollouts.batch), strict=True):
             self._rows[window].append(rows)
-        self._logged: dict[Window, dict[str, list[Logged]]] = defaultdict(lambda: defaultdict(list))
+        self._logged: dict[LogSpan, dict[str, list[Logged]]] = defaultdict(lambda: defaultdict(list))
         for call in logged:
             self._logged[self._windows[rollouts.batch[call.row]]][call.name].append(call)
-        self._candidates: dict[Window, list[Group]] = defaultdict(list)
-        self._offsets: dict[Window, int] = {}
+        self._candidates: dict[LogSpan, list[Group]] = defaultdict(list)
+        self._offsets: dict[LogSpan, int] = {}
 
     def offer(self, group: Group, last_row: int) -> None:
         """Takes each of the new run's groups in turn, to choose the samples from."""
@@ -84,7 +84,7 @@ class Logs:
         steps = [window.step for window in waiting if window.split == "train"]
         trained, time = range(min(steps), max(steps) + 1) if steps else range(0), 0.0
         for _, old, evaluation in self._run.logs():
-            time, window = old.time, Window(old.split, evaluation, old.step)
+            time, window = old.time, LogSpan(old.split, evaluation, old.step)
             if window in waiting and (old.split != "train" or _has_training_rewards(old)):
                 del waiting[window]
                 yield _joined(old, self._values(window, old), self._samples(window)), evaluation
@@ -94,7 +94,7 @@ class Logs:
             empty = Entry(step=window.step, split=window.split, time=time)
             yield _joined(empty, self._values(window, empty), self._samples(window)), window.evaluation
 
-    def _values(self, window: Window, old: Entry) -> dict[Key, tuple[float, int]]:
+    def _values(self, window: LogSpan, old: Entry) -> dict[Key, tuple[float, int]]:
         """With the slices that the old log has."""
         split, rows = window.split, np.r_[tuple(self._rows[window])]
         values = {Key(split, name): _weighted_mean(calls) for name, calls in self._logged[window].items()}
@@ -108,7 +108,7 @@ class Logs:
             values |= {Key(split, name, column, label): one for name, one in measured.items()}
         return values
 
-    def _samples(self, window: Window) -> list[dict[str, Any]]:
+    def _samples(self, window: LogSpan) -> list[dict[str, Any]]:
         self._spool.seek(self._offsets[window])
         return pickle.load(self._spool)
 
@@ -122,11 +122,11 @@ def _has_training_rewards(entry: Entry) -> bool:
     return entry.split == "train" and ("reward" in entry.metrics or "reward" in entry.counts)
 
 
-def _window_of(logged_steps: np.ndarray, split: str, evaluation: str | None, step: int) -> Window:
+def _window_of(logged_steps: np.ndarray, split: str, evaluation: str | None, step: int) -> LogSpan:
     """Training's completions are in the first log after they were generated."""
     if split == "train" and (later := np.searchsorted(logged_steps, step)) < len(logged_steps):
         step = int(logged_steps[later])
-    return Window(split, evaluation, step)
+    return LogSpan(split, evaluation, step)
 
 
 def _joined(old: Entry, values: Mapping[Key, tuple[float, int]], samples: Sequence[Mapping[str, Any]]) -> Entry:

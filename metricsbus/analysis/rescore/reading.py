@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metricsbus.analysis.rescore.rollouts import Rollouts, runs_in, starts_of
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, runs_in, starts_of
 from metricsbus.reader import Examples
 from metricsbus.reader.view import ViewColumn, quoted
 
@@ -18,7 +18,7 @@ _CHUNK_BYTES = 24 * 2**20
 _BYTES_PER_ROW = 1000
 
 
-def chunks_of(rollouts: Rollouts, units: np.ndarray) -> Iterator[slice]:
+def chunks_of(rollouts: StoredRollouts, units: np.ndarray) -> Iterator[slice]:
     """The rows to read at once. ``units`` numbers the runs of rows that must stay together."""
     sizes = rollouts["text_bytes"] + _BYTES_PER_ROW
     before = (np.cumsum(sizes) - sizes)[starts_of(units)][units]

@@ -19,14 +19,14 @@ from metricsbus.text import keys
 
 
 @dataclass(frozen=True)
-class Reward:
+class GivenReward:
     name: str
     #: None for a stored reward that is kept.
     function: Callable[..., Any] | None
     facts: RewardFunction
 
 
-def choose_rewards(given: Any, stored: Mapping[str, RewardFunction]) -> list[Reward]:
+def choose_rewards(given: Any, stored: Mapping[str, RewardFunction]) -> list[GivenReward]:
     """Each is a function, a stored reward's name or ``FILE.py:NAME``; alone, as ``(it, weight)``, or as ``it=WEIGHT``.
 
     Without a weight, it has that of the stored reward of its name, or else 1.
@@ -49,7 +49,9 @@ def choose_rewards(given: Any, stored: Mapping[str, RewardFunction]) -> list[Rew
         described = (old.fingerprint, old.columns)
         if function is not None:
             described = (code_fingerprint(function), named_columns(function))
-        rewards.append(Reward(name, function, RewardFunction(old.weight if weight is None else weight, *described)))
+        rewards.append(
+            GivenReward(name, function, RewardFunction(old.weight if weight is None else weight, *described))
+        )
     return rewards
 
 

@@ -17,7 +17,7 @@ from metricsbus.text.redaction import REDACTED
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class StoredRollouts:
     """A row for each completion, in the order generated. The rows of a group are together, as are those of a batch.
 
     The columns are those that :func:`read_rollouts` selects.
@@ -53,8 +53,8 @@ class Rollouts:
         """For each row, whether any row of its group has the flag."""
         return (np.bincount(self.group, flags) > 0)[self.group]
 
-    def where(self, kept: np.ndarray) -> "Rollouts":
-        return self if kept.all() else Rollouts(self.table.filter(kept))
+    def where(self, kept: np.ndarray) -> "StoredRollouts":
+        return self if kept.all() else StoredRollouts(self.table.filter(kept))
 
 
 def runs_in(keys: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ def starts_of(numbers: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1))
 
 
-def read_rollouts(examples: Examples, groups_per_batch: tuple[int | None, int | None]) -> Rollouts:
+def read_rollouts(examples: Examples, groups_per_batch: tuple[int | None, int | None]) -> StoredRollouts:
     """``groups_per_batch`` is for training and for evaluations. Where it is unknown, a batch is a step's groups."""
     joins, sizes, redactions = [], ["0"], ["false"]
     for number, column in enumerate(examples.columns.values()):
@@ -118,15 +118,15 @@ def read_rollouts(examples: Examples, groups_per_batch: tuple[int | None, int | 
         ORDER BY first_step, split != 'train', round_id, batch_id, group_number, first_id, example_id
     """
     train, evaluated = groups_per_batch
-    return Rollouts(examples.table(query, redacted=REDACTED, train=train, evaluated=evaluated))
+    return StoredRollouts(examples.table(query, redacted=REDACTED, train=train, evaluated=evaluated))
 
 
-def stored_rewards(rollouts: Rollouts, names: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def stored_rewards(rollouts: StoredRollouts, names: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """``names`` are those of the run's own rewards."""
     return {name: rollouts[f"stored_{number}"] for number, name in enumerate(names)}
 
 
-def in_steps_and_split(rollouts: Rollouts, steps: str | int | range | None, split: str | None) -> Rollouts:
+def in_steps_and_split(rollouts: StoredRollouts, steps: str | int | range | None, split: str | None) -> StoredRollouts:
     """A batch stays whole: it belongs to the first step that used it."""
     if split is not None:
         if not (kept := rollouts.in_split(split)).any():
@@ -149,7 +149,7 @@ def _step_range(steps: str | int | range) -> tuple[float, float]:
     return int(match[1] or 0), float(match[3] or "inf") if match[2] else int(match[1])
 
 
-def sample_of(rollouts: Rollouts, groups: int | None) -> Rollouts:
+def sample_of(rollouts: StoredRollouts, groups: int | None) -> StoredRollouts:
     """The draw is the same each time, and a larger sample holds a smaller one, so saved scores can be used again."""
     if groups is None:
         return rollouts

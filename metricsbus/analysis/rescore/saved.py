@@ -15,7 +15,7 @@ from metricsbus.store.folder import FORMAT, Versioned
 FOLDER = "unfinished-rescore"
 
 
-class Call(Versioned):
+class SavedCall(Versioned):
     """What one function made of some whole groups."""
 
     #: Of the function's code, and of the dataset that the user supplied.
@@ -34,11 +34,11 @@ class SavedCalls:
     def __init__(self, output: Path, name: str) -> None:
         self.path = output / FOLDER / f"{quote(name, safe='', errors='backslashreplace')}.jsonl"
 
-    def read(self) -> Iterator[Call]:
-        return (call for call, _ in lines.read_lines(self.path, Call, Notices()))
+    def read(self) -> Iterator[SavedCall]:
+        return (call for call, _ in lines.read_lines(self.path, SavedCall, Notices()))
 
-    def add(self, **fields: Any) -> Call:
-        call = Call(FORMAT, **fields)
+    def add(self, **fields: Any) -> SavedCall:
+        call = SavedCall(FORMAT, **fields)
         lines.append(self.path, lines.encode(msgspec.structs.asdict(call)))
         return call
 

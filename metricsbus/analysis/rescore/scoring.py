@@ -13,9 +13,9 @@ from metricsbus.analysis.rescore.arguments import Arguments
 from metricsbus.analysis.rescore.calling import Returned, call_reward
 from metricsbus.analysis.rescore.logs import Logged
 from metricsbus.analysis.rescore.reading import chunks_of, slices_of
-from metricsbus.analysis.rescore.rewards import Reward, describe_error
-from metricsbus.analysis.rescore.rollouts import Rollouts, runs_in, starts_of
-from metricsbus.analysis.rescore.saved import Call, SavedCalls
+from metricsbus.analysis.rescore.rewards import GivenReward, describe_error
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, runs_in, starts_of
+from metricsbus.analysis.rescore.saved import SavedCall, SavedCalls
 from metricsbus.analysis.text import counted, excerpt, safe
 from metricsbus.store.structure import pack
 from metricsbus.text.content import content_of
@@ -31,7 +31,7 @@ Given = Callable[[np.ndarray], dict[str, Any]]
 class Scorer:
     """One function's results: those saved by an earlier try, and those of its calls now."""
 
-    def __init__(self, reward: Reward, rollouts: Rollouts, output: Path, dataset_fingerprint: str) -> None:
+    def __init__(self, reward: GivenReward, rollouts: StoredRollouts, output: Path, dataset_fingerprint: str) -> None:
         assert reward.function is not None
         self.name, self._function, self._rollouts = reward.name, reward.function, rollouts
         self._fingerprint = reward.facts.fingerprint and reward.facts.fingerprint + dataset_fingerprint
@@ -121,7 +121,7 @@ class Scorer:
         value = value.item() if getattr(value, "shape", None) == () else value
         return value if isinstance(value, int | float | None) else pack(content_of(value, self._redact))
 
-    def _take(self, call: Call, rows: np.ndarray) -> None:
+    def _take(self, call: SavedCall, rows: np.ndarray) -> None:
         """A row of -1 is not among those chosen now."""
         chosen = np.flatnonzero(rows >= 0)
         self.values[rows[chosen]] = np.array(call.values, dtype=float)[chosen]
@@ -133,7 +133,7 @@ class Scorer:
             self.extras[column][rows[chosen]] = np.fromiter(values, object, len(values))[chosen]
 
 
-def score_all(scorers: Sequence[Scorer], rollouts: Rollouts, arguments: Arguments) -> None:
+def score_all(scorers: Sequence[Scorer], rollouts: StoredRollouts, arguments: Arguments) -> None:
     """Each call gets a generation batch, as in training."""
     group_starts, batch_starts = starts_of(rollouts.group)[rollouts.group], starts_of(rollouts.batch)[rollouts.batch]
     calls = runs_in(batch_starts + (group_starts - batch_starts) // _MOST_PER_CALL)
@@ -170,7 +170,7 @@ def progress(what: str, completions: int) -> tqdm:
     return tqdm(desc=what, total=completions, unit=" completions", mininterval=every, delay=0.5, leave=False)
 
 
-def name_example(rollouts: Rollouts, row: int) -> str:
+def name_example(rollouts: StoredRollouts, row: int) -> str:
     (found,) = rollouts.table.slice(row, 1).to_pylist()
     return safe(f"example {found['example_id']} ({found['split']}, step {found['step']}, prompt {found['prompt_id']})")
 

@@ -55,7 +55,7 @@ def _groups(result: Result) -> list[str]:
     before, after = result["wrong_over_right"].values()
     if before is not None and after is not None and (before or after):
         lines.append(
-            f"A wrong answer outranks a right one in {after:.1%} of the groups that have both; it was {before:.1%}."
+            f"A wrong answer outranks a right one of its group in {after:.1%} of such pairs; it was {before:.1%}."
         )
     return lines
 

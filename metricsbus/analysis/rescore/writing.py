@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from metricsbus.analysis.rescore.advantages import Scores
 from metricsbus.analysis.rescore.arguments import Arguments
-from metricsbus.analysis.rescore.logs import Logged, Logs
+from metricsbus.analysis.rescore.logs import Logged, RescoredLogs
 from metricsbus.analysis.rescore.reading import chunks_of, column_values, read_cells, slices_of
-from metricsbus.analysis.rescore.rollouts import Rollouts, starts_of
+from metricsbus.analysis.rescore.rollouts import StoredRollouts, starts_of
 from metricsbus.analysis.rescore.scoring import progress
 from metricsbus.common.entry import Example, Role
 from metricsbus.reader import Examples, Run
@@ -50,7 +50,7 @@ class Scoring:
         return {"reward": self.scores.totals(), **by_function, "advantage": self.advantages}
 
 
-def write(output: Path, examples: Examples, rollouts: Rollouts, scoring: Scoring, arguments: Arguments) -> None:
+def write(output: Path, examples: Examples, rollouts: StoredRollouts, scoring: Scoring, arguments: Arguments) -> None:
     run = examples.run
     config = run.config | {
         "reward_weights": dict(scoring.scores.weights),
@@ -58,7 +58,7 @@ def write(output: Path, examples: Examples, rollouts: Rollouts, scoring: Scoring
         "rescored_from": run.name,
     }
     with TemporaryFile() as spool:
-        logs = Logs(
+        logs = RescoredLogs(
             run, rollouts, scoring.cells | {"correct": scoring.marks}, scoring.scores.weights, scoring.metrics, spool
         )
         made = _ExampleMaker(examples, rollouts, scoring, arguments).examples(logs)
@@ -83,7 +83,7 @@ def _facts(run: Run, scoring: Scoring) -> Facts:
 
 
 class _ExampleMaker:
-    def __init__(self, examples: Examples, rollouts: Rollouts, scoring: Scoring, arguments: Arguments) -> None:
+    def __init__(self, examples: Examples, rollouts: StoredRollouts, scoring: Scoring, arguments: Arguments) -> None:
         self._examples, self._rollouts, self._arguments = examples, rollouts, arguments
         self._numbers, self._marks, self._groups = scoring.cells, scoring.marks, _group_numbers(rollouts)
         dropped = {f"rewards/{name}" for name in examples.run.rewards} | {*self._numbers, "correct", "group"}
@@ -99,7 +99,7 @@ class _ExampleMaker:
         self._redact = Redactor()
         self._with_images = lru_cache(64)(examples.run.content)
 
-    def examples(self, logs: Logs) -> Iterator[Example]:
+    def examples(self, logs: RescoredLogs) -> Iterator[Example]:
         rollouts = self._rollouts
         with progress("Writing", len(rollouts)) as bar:
             for chunk in chunks_of(rollouts, rollouts.group):
@@ -154,7 +154,7 @@ def _with_nones(values: np.ndarray) -> list[float | None]:
     return [None if math.isnan(value) else value for value in values.tolist()]
 
 
-def _group_numbers(rollouts: Rollouts) -> np.ndarray:
+def _group_numbers(rollouts: StoredRollouts) -> np.ndarray:
     """The old ones, unless a resume under an earlier release used some twice, or there are none."""
     firsts = rollouts.table.select(["split", "evaluation", "group_number"]).take(starts_of(rollouts.group))
     are_unique = len(firsts.group_by(firsts.column_names).aggregate([])) == len(firsts)

@@ -38,7 +38,8 @@ def find(evidence: Evidence) -> Problem | None:
         {"function": function, "right_before": fall.before, "right_after": fall.during},
         evidence.examples("{correct} = 0", fall.step, order="{reward} DESC"),
         good_steps=steps_before(fall.step - 1),
-        explains=("eval_falling", "entropy_collapse", "no_signal", "kl_spike"),
+        # The total rose, so completions that grow past the cap are paid for it, and a higher cap is no fix.
+        explains=("truncation", "eval_falling", "entropy_collapse", "no_signal", "kl_spike"),
     )
 
 

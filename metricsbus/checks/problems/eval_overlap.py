@@ -47,11 +47,14 @@ def find(evidence: Evidence) -> Problem | Remark | None:
     finding = "; ".join(map(_finding, found))
     if share < _LEAST and (worst["overlap"] < 3 or share / used < _LEAST):
         return Remark(f"{finding}.")
+    advice = "taking those prompts out of the training set, and until then trust only the score on the rest"
+    if worst["overlap"] == worst["prompts"]:
+        advice = "evaluating on prompts that are held out, or naming the set train if it is meant to be that set"
     return Problem(
         "eval_overlap",
         worst["first_use"],
         finding,
-        "taking those prompts out of the training set, and until then trust only the score on the rest",
+        advice,
         {name: worst[name] for name in ("split", "prompts", "overlap", "trained_score", "rest_score")},
         stored.with_notes(worst["examples"]),
     )

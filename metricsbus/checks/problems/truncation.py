@@ -23,7 +23,7 @@ def find(evidence: Evidence) -> Problem | None:
     if stretch.before is not None:
         finding = f"the share cut off {at_cap} has risen from {stretch.before:.0%} to {stretch.share:.0%}"
         advice = _RISEN
-        explains |= {"reward_drop", "eval_falling", "correct_falling"}
+        explains |= {"reward_drop", "eval_falling"}
     elif stretch.share >= 0.98:
         finding, advice = _never_ending(evidence, at_cap, stretch.share)
     else:
