@@ -27,15 +27,15 @@ class BatchLoss(Observation):
 
     mean: Tensor
     #: ``[examples]``: the tokens of each that are in the mean.
-    tokens: Tensor
+    lengths: Tensor
 
     def __len__(self) -> int:
-        return self.tokens.shape[0]
+        return self.lengths.shape[0]
 
 
 @metric(TOKEN_LOSS, BatchLoss, sliced=False)
 def token_loss(seen: BatchLoss) -> Values:
-    return seen.mean.expand(len(seen)), seen.tokens
+    return seen.mean.expand(len(seen)), seen.lengths
 
 
 @metric(FILLER_IN_LOSS, BatchLoss, "sum", per_example=False)
@@ -62,10 +62,14 @@ class UnslothGRPO(GRPO):
             return None
         if trainer.loss_type == "bnpo":
             return _batch_loss(loss, tokens)
-        # Some releases count the tokens of masked completions in the divisor.
-        if trainer.loss_type in ("dapo", "cispo") and not trainer.mask_truncated_completions:
-            return _batch_loss(loss, tokens, inputs["num_items_in_batch"] / trainer.accelerator.num_processes)
+        if trainer.loss_type in ("dapo", "cispo"):
+            divisor = inputs["num_items_in_batch"] / trainer.accelerator.num_processes
+            return _batch_loss(loss, self._in_the_divisor(tokens), divisor)
         return None
+
+    def _in_the_divisor(self, tokens: Tensor) -> Tensor:
+        """Each completion's part of ``num_items_in_batch``, given its tokens that carry loss."""
+        return tokens
 
 
 class UnslothSFT(SFT):
@@ -140,4 +144,4 @@ def _batch_loss(loss: Tensor, tokens: Tensor, divisor: Any = None) -> BatchLoss 
     if loss.ndim:  # DataParallel gives one for each device
         return None
     scale = 1.0 if divisor is None else divisor / tokens.sum()
-    return BatchLoss(mean=loss.detach().float() * scale, tokens=tokens)
+    return BatchLoss(mean=loss.detach().float() * scale, lengths=tokens)

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from torch import Tensor
+
 from metricsbus.adapters.call_log import Call, Calls
 from metricsbus.adapters.legacy.measures import LegacyRollouts, LegacyUpdate
 from metricsbus.adapters.online import GRPO
 from metricsbus.adapters.unsloth import UnslothGRPO
 from metricsbus.measures.grpo_loss import Objective
 from metricsbus.observations.online import PolicyUpdate, Rollouts
+from metricsbus.tensors.devices import send
 
 
 class LegacyGRPO(GRPO):
@@ -81,7 +84,14 @@ class LegacyGRPO(GRPO):
 
 
 class LegacyUnslothGRPO(LegacyGRPO, UnslothGRPO):
-    pass
+    def _rollouts(self, calls: Calls, output: dict[str, Any], dataset_rows: Any) -> Rollouts:
+        seen = super()._rollouts(calls, output, dataset_rows)
+        self._lengths = seen.lengths
+        return seen
+
+    def _in_the_divisor(self, tokens: Tensor) -> Tensor:
+        """Masked completions count too. An evaluation's batch is the whole of its last rollout."""
+        return send(self._lengths, tokens.device)
 
 
 def _fields_of(seen: Any) -> dict[str, Any]:
