@@ -1,4 +1,4 @@
-"""The stacks that people pin: an old TRL, and Unsloth. Each is an overlay, and runs its tests in a process of its own."""
+"""The stacks that people pin: an old TRL, and Unsloth. Each is an overlay, tested in a process of its own."""
 
 import os
 import subprocess

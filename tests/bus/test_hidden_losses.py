@@ -1,4 +1,4 @@
-"""Unsloth's kind of trainer, and other fused losses such as Liger's: exact in all that they still show."""
+"""Fused losses such as Liger's: exact in all that they still show. The real Unsloth is in `tests/stacks`."""
 
 import statistics
 import tempfile
@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from metricsbus import load_run
 from metricsbus.text.content import prompt_id
-from tests.support import oracle, stock, tiny, unsloth
+from tests.support import stock, tiny, unsloth
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_has, lines, notices, weights, windows
 
@@ -30,12 +30,6 @@ def fused_grpo_loss(self, model, inputs, return_outputs=False, num_items_in_batc
     logged["completion_length"].append(mask.sum(1).float().mean().item())
     logged["kl"].append(0.125)
     return -(logps * mask * inputs["advantages"][:, None]).sum() / mask.sum()
-
-
-def unsloths_grpo_loss(self, model, inputs, *args, **kwargs):
-    """Unsloth first asks its log-prob method, which answers None."""
-    assert self._get_per_token_logps_and_entropies(model, compute_efficient=True) == (None, None)
-    return fused_grpo_loss(self, model, inputs, *args, **kwargs)
 
 
 def paid(completion_ids, number, **_):
@@ -56,21 +50,14 @@ def sft(out, bus, kind):
     return stock._with(trainer, bus and {"keep": "text"})
 
 
-def dpo(out, bus, kind):
-    return stock.dpo(out, bus, kind=kind, per_device_train_batch_size=3, logging_steps=99)
-
-
 def in_the_readmes_order(out):
     """Unsloth is imported, a model is loaded, a trainer is built, and only then is there a bus."""
     folder = tempfile.mkdtemp()
-    hidden = {"compute_loss": unsloths_grpo_loss, "_get_per_token_logps_and_entropies": lambda *_, **__: (None, None)}
     runs = {
-        "grpo": (grpo, unsloth.copy_of("GRPOTrainer", folder, **hidden)),
         "liger": (grpo, type("Fused", (trl.GRPOTrainer,), {"compute_loss": fused_grpo_loss})),
         "sft": (sft, unsloth.copy_of("SFTTrainer", folder, compute_loss=Trainer.compute_loss)),
-        "dpo": (dpo, unsloth.copy_of("DPOTrainer", folder)),
     }
-    assert not issubclass(runs["grpo"][1], trl.GRPOTrainer)
+    assert not issubclass(runs["sft"][1], trl.SFTTrainer)
     results = {}
     for name, (make, kind) in runs.items():
         unsloth.load_a_model(folder)  # from the second on, after a bus has been made
@@ -101,9 +88,8 @@ def rollouts(prompts):
     ]
 
 
-@pytest.mark.parametrize("name", ["grpo", "liger"])
-def test_grpos_rollouts_are_exact_and_the_values_of_its_loss_are_reweighted(name, runs):
-    out, run = runs[0] / name, runs[1][name]
+def test_grpos_rollouts_are_exact_and_the_values_of_its_loss_are_reweighted(runs):
+    out, run = runs[0] / "liger", runs[1]["liger"]
     [warning] = run.heard
     assert "cannot follow" in warning and "kl" in warning
     for split, prefix, prompts in (("train", "", PROMPTS), ("eval", "eval_", EVAL_PROMPTS)):
@@ -134,14 +120,6 @@ def test_sft_without_logits_has_its_rows_and_its_token_count(runs):
     assert sorted(rows.prompt_id) == sorted(map(prompt_id, TEXTS["prompt"]))
     if (logged := lines(out)[0])["step"] == 5:  # on two ranks, filler counts among the tokens
         assert logged["metrics"]["num_tokens"] == sum(len(prompt) + length for prompt, _, length in expected)
-
-
-def test_a_copy_of_dpo_is_exact(runs):
-    out, run = runs[0] / "dpo", runs[1]["dpo"]
-    rows = list(stock.dpo(out / "rows", None).train_dataset)
-    values = oracle.without(oracle.dpo(tiny.model(), tiny.model(1), rows), "loss", "rewards/margins/stderr")
-    assert run.heard == [] and len(load_run(out, "examples")) == 13
-    assert_has(run.logs[0], values)
 
 
 def test_hidden_states_that_come_as_logits_are_never_indexed(tmp_path):

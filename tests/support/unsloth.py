@@ -1,7 +1,7 @@
-"""Trainers of the shape that Unsloth gives TRL's, since Unsloth itself needs a GPU.
+"""What Unsloth does when it loads a model, which needs a GPU: it puts a new training loop on `Trainer`.
 
-It writes each class out again in a module of its own, wraps `train` and swaps some methods. Loading a model then puts
-a new training loop on `Trainer`. Run this in a process of its own.
+Its trainers, which wrap `train` and are no subclasses of TRL's, must then still be followed. Run this in a process of
+its own.
 """
 
 import importlib.util
@@ -38,8 +38,6 @@ def copy_of(name, folder, **methods):
     copy = getattr(module, f"_Unsloth{name}")
     for method, function in methods.items():
         setattr(copy, method, function)
-    if name == "GRPOTrainer":
-        copy.train = _captured(copy.train)
 
     def build(self, *args, **kwargs):
         copy.__init__(self, *args, **kwargs)
