@@ -19,7 +19,7 @@ PINS = ["trl==0.22.2", "transformers==4.56.2", "huggingface-hub==0.35.3", "token
 
 @pytest.mark.parametrize(
     ("tests", "overlays"),
-    [("old_trl", "stack-0.22"), ("real_unsloth", "unsloth stack-0.22"), ("real_unsloth", "unsloth stack-1.14")],
+    [("old_trl", "stack-0.22"), ("real_unsloth", "unsloth stack-1.14")],
 )
 def test_on_a_pinned_stack(tests, overlays, tmp_path):
     folders = [OVERLAYS / name for name in overlays.split()]

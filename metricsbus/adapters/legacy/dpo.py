@@ -71,7 +71,7 @@ class LegacyDPO(Generic):
             logps=torch.cat([chosen, rejected]),
             ref_logps=torch.cat([ref_chosen, ref_rejected]).to(chosen.device),
             # The trainer adds the rewards up over its losses, as it does the losses.
-            beta=trainer.beta * sum(x for x, name in zip(weights, trainer.loss_type, strict=True) if name != "sft"),
+            beta=trainer.beta * sum(weights),
             losses=losses,
         )
 
