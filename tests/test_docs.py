@@ -110,7 +110,7 @@ def train_runs():
 def run_command(words, capsys):
     capsys.readouterr()
     if words[0] in ONLY_PARSED:
-        cli.build_parser().parse_args(words)
+        cli._parser().parse_args(words)
         return
     status, output = cli.main(words), capsys.readouterr()
     assert status in ((0, 3) if words[0] == "check" else (0,)) and output.out, (words, output.err)
