@@ -33,8 +33,8 @@ def load_examples(
         chosen = {name: sources[name] for name in choose(sources)}
         needed = dict.fromkeys(["step", "example_id", *(name for source in chosen.values() for name in source.columns)])
         where, values = _conditions(steps, splits)
-        cells = [cell for cell, column in examples.columns.items() if {column.name, column.exact} & needed.keys()]
-        table = examples.select(", ".join(map(quoted, needed)), cells, where, "ORDER BY step, example_id", **values)
+        texts = [cell for cell, column in examples.columns.items() if {column.name, column.exact} & needed.keys()]
+        table = examples.select(", ".join(map(quoted, needed)), texts, where, "ORDER BY step, example_id", **values)
     loaded = {}
     for name, source in chosen.items():
         if source.convert is None:

@@ -15,6 +15,7 @@ from metricsbus.store.structure import storable
 
 #: A reader that wants one row decompresses its whole row group.
 ROW_GROUP_BYTES = 4 * 2**20
+_ROWS_PER_READ = 64
 
 
 def write_part(folder: Path, part: Part, schemas: Sequence[pa.Schema], tables: Iterable[pa.Table]) -> None:
@@ -90,5 +91,8 @@ def find_by_hash(parts: Iterable[Part], hashes: Collection[str]) -> Iterator[pa.
             for group in range(file.num_row_groups):
                 matches = pc.is_in(file.read_row_group(group, ["hash"], use_threads=False)["hash"], wanted)
                 if pc.any(matches).as_py():
-                    yield (found := file.read_row_group(group, use_threads=False).filter(matches))
+                    batches = file.iter_batches(_ROWS_PER_READ, [group], use_threads=False)
+                    found = pa.Table.from_batches(one.filter(pc.is_in(one["hash"], wanted)) for one in batches)
+                    pa.default_memory_pool().release_unused()  # or the buffers of each row group add up
+                    yield found
                     wanted = wanted.filter(pc.invert(pc.is_in(wanted, found["hash"].combine_chunks())))

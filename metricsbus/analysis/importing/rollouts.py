@@ -40,7 +40,7 @@ def read_rollouts(form: Form, files: Sequence[Path]) -> Iterator[tuple[Path, Fil
 
 def _texts(form: Form, row: Row, where: str, untyped: bool) -> tuple[Any, Any]:
     """Takes the prompt and the completion out of the row."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in dict.fromkeys((form.prompt, form.completion)):
         if name not in row:
             raise ValueError(f"{where} has no column {name!r}. It has: {excerpt(', '.join(row), 200)}.")
@@ -49,7 +49,7 @@ def _texts(form: Form, row: Row, where: str, untyped: bool) -> tuple[Any, Any]:
             value = ""
         if not isinstance(value, str | list):
             raise ValueError(f"{where}: {name!r} must be text or a chat, not {excerpt(repr(value), 40)}.")
-        found[name] = [_with_calls(message) for message in value] if is_chat(value) else value
+        found[name] = list(map(_with_calls, value)) if isinstance(value, list) and is_chat(value) else value
     prompt, completion = found[form.prompt], found[form.completion]
     if form.prompt != form.completion:
         return prompt, completion
