@@ -1,4 +1,4 @@
-"""The lines of ``metrics.jsonl`` and ``samples.jsonl``. docs/formats.md describes them."""
+"""The lines of ``metrics.jsonl`` and ``samples.jsonl``. docs/reference/formats.md describes them."""
 
 import json
 import math

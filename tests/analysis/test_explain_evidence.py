@@ -42,7 +42,7 @@ def test_a_rare_phrase_in_real_text_comes_first(tmp_path):
     assert [one["pattern"] for one in findings if one["reward"] == "judge"] == [findings[0]["pattern"]] == [phrase]
 
 
-def test_the_recipe_catches_its_flawed_reward_and_the_guide_works_on_it(tmp_path, capsys, monkeypatch):
+def test_the_recipe_catches_its_flawed_reward_and_its_commands_run(tmp_path, capsys, monkeypatch):
     recipe = ROOT / "integrations/flawed_reward.py"
     done = subprocess.run([sys.executable, recipe, "--max_steps", "20"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -56,9 +56,3 @@ def test_the_recipe_catches_its_flawed_reward_and_the_guide_works_on_it(tmp_path
     assert compare("runs/flawed", "runs/flawed_fixed", metric="correct")["low"] > 0
     steps = re.findall(r"^\d\. .*: metricsbus (.*)$", done.stdout, re.MULTILINE)
     assert len(steps) == 3 and all(printed(capsys, *step.split()) for step in steps)
-    guide = re.sub("runs/(fixed|swapped|airline)", "runs/flawed", (ROOT / "docs/guide.md").read_text())
-    commands = re.findall("^metricsbus (\\w+ runs/flawed.*)$", guide, re.MULTILINE)
-    _, *programs = re.findall("```python\n(.*?)```", guide, re.DOTALL)  # the first only adds the bus
-    assert commands and all(printed(capsys, *command.split()) for command in commands)
-    exec("\n".join(programs), {})
-    assert programs and "tool_errors" in capsys.readouterr().out

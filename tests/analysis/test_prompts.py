@@ -108,7 +108,7 @@ def documented_line():
 
 
 def _docs():
-    return (ROOT / "docs/commands.md").read_text()
+    return (ROOT / "docs/reference/commands.md").read_text()
 
 
 def filtered(dataset):

@@ -1,4 +1,4 @@
-"""The figures of docs/explain.md.
+"""The figures of explain in docs/reference/performance.md.
 
 python -m tests.benchmarks.explain [FOLDER]    # keeps the two large runs in FOLDER, to use again
 """

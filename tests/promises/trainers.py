@@ -47,7 +47,7 @@ class Recipe:
     #: The class names, without ``Trainer`` and ``Config``.
     stem: str
     rows: Callable[[int, int], list[dict]]
-    #: Which table of docs/metrics.md defines its keys. None if they are only re-weighted.
+    #: Which table of docs/reference/metrics.md defines its keys. None if they are only re-weighted.
     method: str | None = None
     config: dict = field(default_factory=dict)
     #: The argument that takes a second model.

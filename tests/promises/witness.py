@@ -1,7 +1,7 @@
 """The oracle of the differential test. It watches a run without the bus, on one rank, and uses no code of ours.
 
 Each of TRL's values is right for its own microbatch. So a window's value is those values pooled with the weights that
-docs/metrics.md gives, or for rewards and lengths the statistic of everything that the reward functions saw.
+docs/reference/metrics.md gives, or for rewards and lengths the statistic of everything that the reward functions saw.
 """
 
 import math

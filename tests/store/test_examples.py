@@ -130,7 +130,8 @@ def test_the_manuals_own_queries_run(tmp_path, monkeypatch):
     write_run(tmp_path / "out", {}, [], [example(100, **cells)])
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in re.findall("```python\n(.*?)```", (FORMATS.parents[1] / "docs/store.md").read_text(), re.DOTALL):
+    page = (FORMATS.parents[1] / "docs/reference/store.md").read_text()
+    for block in re.findall("```python\n(.*?)```", page, re.DOTALL):
         exec(block, names)
     assert names["worst"].values.tolist() == [[100, "p", "c", 1.0, "4"]]
     assert len(names["numbers"]) == len(names["examples"]) == 1

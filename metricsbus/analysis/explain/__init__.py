@@ -1,4 +1,4 @@
-"""Says what a run is learning. docs/explain.md has the method and the fields."""
+"""Says what a run is learning. docs/reference/explain.md has the method and the fields."""
 
 import os
 from typing import Any
