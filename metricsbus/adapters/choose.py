@@ -13,7 +13,19 @@ from metricsbus.adapters.queued import AsyncGRPO
 from metricsbus.adapters.unsloth import UnslothDPO, UnslothGRPO, UnslothSFT
 from metricsbus.collecting.collector import Collector
 
-_BUILT_IN = (AsyncGRPO, UnslothGRPO, GRPO, RLOO, OnlineDPO, UnslothDPO, DPO, KTO, Reward, UnslothSFT, SFT)
+_BUILT_IN: tuple[type[Generic], ...] = (
+    AsyncGRPO,
+    UnslothGRPO,
+    GRPO,
+    RLOO,
+    OnlineDPO,
+    UnslothDPO,
+    DPO,
+    KTO,
+    Reward,
+    UnslothSFT,
+    SFT,
+)
 
 
 def choose(trainer: Any, given: Adapter | None, collectors: list[Collector], failures: dict[type, str]) -> Generic:

@@ -159,7 +159,7 @@ class KTO(_Offline):
 
 class SFT(_Offline):
     method, kind = "sft", Supervised
-    needs = ("_metrics", "completion_only_loss", "aux_loss_enabled")
+    needs: ClassVar[tuple[str, ...]] = ("_metrics", "completion_only_loss", "aux_loss_enabled")
 
     @classmethod
     def fits(cls, trainer: Any) -> bool:

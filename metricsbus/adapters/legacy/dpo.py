@@ -48,7 +48,10 @@ class LegacyDPO(Generic):
             passes.append((held(logprobs), held(mean_logits)))
             return result
 
-        lookups = {"selective_log_softmax": from_logits, "_unsloth_dpo_hidden_logps": from_hidden_states}
+        lookups: dict[str, Wrapper] = {
+            "selective_log_softmax": from_logits,
+            "_unsloth_dpo_hidden_logps": from_hidden_states,
+        }
         with self._call_log.calls() as calls, wrapped_functions(self.trainer, "concatenated_forward", **lookups):
             result = compute(*args, **kwargs)
         self._observe(Pairs, self._pairs, batch, calls, passes)
