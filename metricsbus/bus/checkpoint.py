@@ -120,7 +120,7 @@ def _write(path: Path, data: dict[str, Any], notices: Notices) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(data, allow_nan=False), encoding="ascii")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         notices.warn("save", f"cannot write {path} ({error}); a resume from it starts an empty window.")
 
 

@@ -29,6 +29,7 @@ def config_of(trainer: Any, settings: Settings, method: str | None) -> dict[str,
         "args": _scrubbed(trainer.args.to_dict(), redact),
         "end_tokens": end_tokens(trainer),
         "slice_by": settings.slice_by,
+        "redacts": settings.redact is not None,
         "keep": settings.kept(method),
         "versions": _versions(),
     }

@@ -124,7 +124,7 @@ class StoredExamples:
         cell = "chosen" if self.kind == "pairs" else "completion"
         texts = self.examples.texts([cell], [row["example_id"] for row in rows])
         for row in rows:
-            if text := texts.get(row["example_id"], {}).get(cell):
+            if (text := texts.get(row["example_id"], {}).get(cell)) is not None:
                 row["note"] = f"{cell} {quote(text)}"
         return rows
 

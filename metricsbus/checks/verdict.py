@@ -16,6 +16,11 @@ from metricsbus.common.results import Readable
 if TYPE_CHECKING:
     from metricsbus.reader import Examples, Run
 
+_ONLY_EVALUATIONS = (
+    "The run has only evaluations, and these checks read training. To check imported rollouts, import them with a "
+    "step column, or as the split train."
+)
+
 
 def check(run: str | os.PathLike[str]) -> dict[str, Any]:
     """What is wrong with the run at this path: what ``metricsbus check --json`` prints."""
@@ -32,6 +37,9 @@ def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
         evidence = evidence_of(run, examples if run.has_examples else None)
         findings = run_checks(evidence)
         notes = [*findings.remarks, *_notes(run, evidence, _fold_in_alerts(run, findings))]
+        skipped = findings.skipped
+        if evidence.stored is not None and not len(evidence.stored.units["step"]) and not evidence.series:
+            skipped = dict.fromkeys(skipped, _ONLY_EVALUATIONS)
     return {
         "run": run.name,
         "kind": run.kind,
@@ -39,14 +47,14 @@ def check_run(run: "Run", examples: "Examples | None" = None) -> dict[str, Any]:
         "step": evidence.step,
         "problems": [_as_json(cause, symptoms, run) for cause, symptoms in findings.causes],
         "checked": findings.checked,
-        "skipped": [{"name": name, "reason": reason} for name, reason in findings.skipped.items()],
+        "skipped": [{"name": name, "reason": reason} for name, reason in skipped.items()],
         "notes": notes,
     }
 
 
 def _notes(run: "Run", evidence: Evidence, unexplained: Sequence[dict[str, Any]]) -> Iterator[str]:
     stored = evidence.stored
-    if evidence.setting.kind == "other":
+    if evidence.setting.kind == "other" and evidence.step > 0:
         yield "The other checks are for GRPO and DPO."
     scale = evidence.scales.get("reward")
     if (

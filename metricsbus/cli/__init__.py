@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="metricsbus", description="Ask a DPO or GRPO run what it is learning.")
+    parser = argparse.ArgumentParser(prog="metricsbus", description="Ask a DPO or GRPO run what is wrong with it.")
     parser.add_argument("--version", action="version", version=version("metricsbus"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -1,6 +1,6 @@
 """Statistics for the live alerts. None of them is logged."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from metricsbus.measures.declared import Values, metric
 from metricsbus.observations.base import Observation
 from metricsbus.observations.offline import Pairs
-from metricsbus.observations.online import GroupRewards, Rollouts
+from metricsbus.observations.online import Completions, GroupRewards, Rollouts
 from metricsbus.recording.window import UNSLICED, Stat
 
 #: Each is named as the series of ``checks/evidence.py`` that it feeds.
@@ -42,17 +42,27 @@ def of_groups(seen: GroupRewards) -> Values:
     )
 
 
-@metric(HEALTH, Rollouts, only_in="train", sliced=False)
-def sameness(seen: Rollouts) -> Values:
+# With a key of its own, since a subclass's formula replaces its parent's of the same key.
+@metric(HEALTH.format("{}_text"), Completions, only_in="train", sliced=False)
+def sameness(seen: Completions) -> Values:
     """Whether each completion is the one before it again, within a group and from one group to the next."""
-    hashes = np.array(list(map(hash, map(tuple, seen.completion_ids))))
-    is_same = torch.from_numpy(np.append(False, hashes[1:] == hashes[:-1]))
     index = np.arange(len(seen))
-    is_first = (index + seen.start) % seen.group_size == 0
+    if isinstance(seen, Rollouts):
+        is_first = (index + seen.start) % seen.group_size == 0
+    elif seen.prompt_ids is not None:  # the core reports its completions before it knows their groups
+        is_first = ~_repeats(seen.prompt_ids)
+    else:
+        return None
+    is_same = torch.from_numpy(_repeats(seen.completion_ids))
     return {
-        "same_text": (is_same, torch.from_numpy((index > 0) & ~is_first)),
-        "one_text": (is_same, torch.from_numpy((index > 0) & is_first)),
+        "same": (is_same, torch.from_numpy((index > 0) & ~is_first)),
+        "one": (is_same, torch.from_numpy((index > 0) & is_first)),
     }
+
+
+def _repeats(sequences: Sequence[Sequence[int]]) -> np.ndarray:
+    hashes = np.array(list(map(hash, map(tuple, sequences))))
+    return np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)]
 
 
 def early_stats(seen: Observation, stats: Iterable[Stat], step: int) -> list[Stat]:

@@ -210,7 +210,8 @@ def find_record(path: str | os.PathLike[str]) -> Path:
             return current_folder(folder)
     raise FileNotFoundError(
         f"no metricsbus record in {given}: looked for {given / names.FOLDER / names.METRICS} and "
-        f"{given / names.METRICS}. Give the output_dir of a run that has logged with a MetricsBus."
+        f"{given / names.METRICS}. Give the output_dir of a run that has logged with a MetricsBus, "
+        "or its directory= if it had one."
     )
 
 

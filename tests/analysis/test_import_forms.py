@@ -200,3 +200,10 @@ def test_a_step_that_is_measured_in_parts_gives_the_same_log(tmp_path, capsys, m
     printed(capsys, "import", source, "-o", tmp_path / "parts")
     assert logs(tmp_path / "parts")[0] == pytest.approx(logs(tmp_path / "whole")[0])
     assert logs(tmp_path / "parts")[0]["eval_reward_std"] == pytest.approx(statistics.stdev(r["reward"] for r in rows))
+
+
+def test_a_csvs_answers_stay_text_and_check_says_why_it_reads_no_evaluation(tmp_path, capsys):
+    pd.DataFrame([{"prompt": "p", "completion": "7", "reward": 1, "Answer": 7}]).to_csv(tmp_path / "a.csv", index=False)
+    screen, [row] = imported(tmp_path / "a.csv", capsys)
+    assert row["Answer"] == "7" and "--split train" in screen
+    assert "only evaluations" in " ".join(printed(capsys, "check", tmp_path / "run").split())

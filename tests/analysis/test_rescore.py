@@ -210,6 +210,16 @@ def test_a_dataset_supplies_columns_by_prompt(form, tmp_path):
     assert "dataset/reward" not in load_run(tmp_path / "b", "samples")
 
 
+def test_a_run_with_a_redact_function_keeps_no_text_of_the_dataset_given(tmp_path):
+    def named(patient, **_):
+        return list(map(len, patient))
+
+    data = Dataset.from_list([{"prompt": f"p{n}", "patient": "Jo Doe"} for n in range(4)])
+    result = rescore(make(tmp_path / "a", many(4), redacts=True), named, tmp_path / "b", dataset=data)
+    new = load_run(tmp_path / "b", "examples")
+    assert set(new.reward) == {6} and "Jo Doe" not in new.to_csv() and "redact function" in " ".join(result["notes"])
+
+
 def test_tool_calls_reach_an_async_function_also_inside_a_notebooks_loop(tmp_path):
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": [2.5]}}}
     chat = [

@@ -126,3 +126,13 @@ def test_the_new_names_can_be_turned_off_but_have_no_threshold():
         MetricsBus(alerts={"diverged": 2})
     with pytest.warns(MetricsBusWarning, match="only `metricsbus check` finds eval_overlap"):
         MetricsBus(stop_on=["eval_overlap"])
+
+
+@pytest.mark.trl_latest
+def test_the_bundled_trainer_is_stopped_for_identical_samples_too(tmp_path):
+    from tests.trainers import support
+
+    options = {"temperature": 1e-4, "max_steps": 12, "logging_steps": 10, "per_device_train_batch_size": 8}
+    trainer = support.build("GRPO", tmp_path, options, callbacks=[MetricsBus(stop_on=["identical_samples"])])
+    trainer.train()
+    assert trainer.state.global_step == raised(tmp_path)["identical_samples"] == 10

@@ -52,11 +52,13 @@ def _difference(result: Result) -> list[str]:
         difference += f", with a 95% interval of {_bounds(result)}"
         difference += ", which includes 0" if result["low"] <= 0 <= result["high"] else ""
     same = result["prompts"] - result["better"] - result["worse"]
+    comparable = all(row["comparable"] for row in result["rewards"] if row["metric"] == result["metric"])
+    up, down = ("better", "worse") if comparable else ("higher", "lower")
     unmatched = f"Left out, with no match: {counted(a['unmatched'], 'prompt')} of A and {b['unmatched']:,} of B."
     return [
         f"{difference}.",
         *(f"Warning: {safe(warning)}" for warning in result["warnings"]),
-        f"B is better on {counted(result['better'], 'prompt')}, worse on {result['worse']:,} and the same on {same:,}.",
+        f"B is {up} on {counted(result['better'], 'prompt')}, {down} on {result['worse']:,} and the same on {same:,}.",
         unmatched if a["unmatched"] or b["unmatched"] else "Every prompt has a match.",
     ]
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from metricsbus.analysis.importing.advantages import advantages_of, columns_that_fit, group_size, pairs_of
 from metricsbus.analysis.importing.files import find_files, read_rows
-from metricsbus.analysis.importing.forms import VERL_PADDING, FileRow, Form, form_of
+from metricsbus.analysis.importing.forms import VERL_PADDING, FileRow, Form, form_of, is_from_dataset
 from metricsbus.analysis.importing.rewards import RewardColumns, Survey, choose_rewards, is_finite, number_in, survey
 from metricsbus.analysis.importing.rollouts import read_rollouts
 from metricsbus.analysis.importing.staging import Staged
@@ -32,8 +32,6 @@ from metricsbus.text.redaction import Redactor
 _OUR_CELLS = {"prompt", "completion", "group", "reward", "correct", "margin", "tokens", *conversation_counts("")}
 #: Columns that are taken to mean what ours of that name do.
 _LIKE_OURS = {"length", "kl", "entropy", "finish_reason", "slice"}
-#: Columns that are taken to come from the dataset, so that a reward function can be given them again.
-_FROM_DATASET = {"gts", "answer", "solution", "ground_truth", "reference", "target", "info"}
 #: The groups whose advantages decide which columns are rewards.
 _TESTED_GROUPS = 200
 
@@ -253,7 +251,7 @@ class _Converter:
                 is_plain = value is None or isinstance(value, int | float)
                 cells[stored] = value if is_plain else content_of(value, self._redact)
                 if name not in _LIKE_OURS:
-                    roles[stored] = "dataset" if name in _FROM_DATASET else "user"
+                    roles[stored] = "dataset" if is_from_dataset(name) else "user"
         return cells, roles
 
 

@@ -16,6 +16,8 @@ _USUAL_NAMES = {
     "group": ("group", "group_id"),
     "advantage": ("advantage", "advantages"),
 }
+#: Columns that are taken to come from the dataset, so that a reward function can be given them again.
+_FROM_DATASET = {"gts", "answer", "solution", "ground_truth", "reference", "target", "info"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,10 @@ def form_of(first: Row, files: Sequence[Path], named: Mapping[str, str]) -> Form
     step = next((name for name in (form.step, _usual(first, "step")) if name in first), None)
     steps_in_names = form.steps_in_names and number_in_name(files[0]) is not None
     return replace(form, step=step, steps_in_names=steps_in_names)
+
+
+def is_from_dataset(column: str) -> bool:
+    return _folded(column) in _FROM_DATASET
 
 
 def _known_form(row: Row, file: Path) -> Form | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from metricsbus.analysis.importing.files import Row, is_untyped, number_in_name, read_rows
-from metricsbus.analysis.importing.forms import VERL_UID, FileRow, Form
+from metricsbus.analysis.importing.forms import VERL_UID, FileRow, Form, is_from_dataset
 from metricsbus.analysis.text import excerpt
 from metricsbus.text.content import is_chat
 
@@ -30,7 +30,7 @@ def read_rollouts(form: Form, files: Sequence[Path]) -> Iterator[tuple[Path, Fil
             where = f"{file}, {place}"
             prompt, completion = _texts(form, row, where, is_untyped(file))
             if is_untyped(file):
-                row = {name: _typed(cell) for name, cell in row.items()}
+                row = {name: cell if is_from_dataset(name) else _typed(cell) for name, cell in row.items()}
             step = _step(row.pop(form.step or "", fallback), where) if has_steps else 0
             if has_steps and homes.setdefault(step, file) != file and not _SHARD.search(file.stem):
                 raise ValueError(f"step {step} is in both {homes[step]} and {file}; import one run at a time.")

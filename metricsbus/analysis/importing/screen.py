@@ -17,7 +17,7 @@ def lines_of(found: Imported, output: Path) -> list[str]:
     counts = f"{counted(found.completions, 'completion')} in {counted(found.groups, 'group')}"
     lines = [
         f"Imported {counts} from {counted(found.steps, 'step')} of {form.program}, as the split {found.split}.",
-        _columns(form),
+        _columns(form, found.split),
         f"The total reward is {total}. Change that with --rewards.",
         f"A completion is right if {rewards.correct or 'the total reward'} is above 0. Change that with --correct.",
     ]
@@ -48,11 +48,13 @@ def lines_of(found: Imported, output: Path) -> list[str]:
     return [*map(safe, lines), f"Next: metricsbus check {safe(shlex.quote(str(output)))}"]
 
 
-def _columns(form: Form) -> str:
+def _columns(form: Form, split: str) -> str:
     texts = f"The prompt is {form.prompt}, and the completion is {form.completion}."
     if form.prompt == form.completion:
         texts = f"The prompt is what {form.prompt} holds before the model's first turn, and the completion is the rest."
-    step = f"The step is {form.step}." if form.step else "With no step, all rows are one evaluation."
+    step = f"The step is {form.step}." if form.step else "There is no step; name its column with --step."
+    if form.step is None and split != "train":
+        step += " All rows are one evaluation, which check reads only with --split train."
     if form.step is None and form.steps_in_names:
         step = "The step is the number in each file's name."
     return f"{texts} {step} A group is a step's rows of one {form.group or 'prompt'}."

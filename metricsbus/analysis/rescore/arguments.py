@@ -63,6 +63,11 @@ class Arguments:
         """The columns that the functions name and the user's dataset has."""
         return [name for name in self._named if self._dataset and name in self._dataset.columns]
 
+    @property
+    def kept(self) -> list[str]:
+        """Those that the new run stores. A run's own ``redact`` is not at hand, so with one that is none of them."""
+        return [] if self._examples.run.config.get("redacts") else self.supplied
+
     def scorable(self, rollouts: StoredRollouts) -> tuple[StoredRollouts, list[str]]:
         """The groups that have all that the functions need, and sentences on the rest. Raises if there are none."""
         if not self._functions:
@@ -112,8 +117,11 @@ class Arguments:
             )
         if any("images" in column.parts for column in self._examples.columns.values()):
             notes.append("The functions get no pictures, as the run keeps only thumbnails.")
-        if self.supplied:
-            notes.append(f"The new run keeps these columns of the dataset: {', '.join(self.supplied)}.")
+        if self.kept:
+            listed = ", ".join(self.kept)
+            notes.append(f"The new run keeps these columns of the dataset, with only secrets redacted: {listed}.")
+        elif self.supplied:
+            notes.append("The run had a redact function of its own, so the new run keeps no text of the dataset given.")
         return notes
 
     def read(self, rows: pa.Table) -> dict[str, list[Any]]:

@@ -91,7 +91,7 @@ class _ExampleMaker:
         self._copied = {cell: one for cell, one in columns.items() if cell not in dropped}
         self._roles: dict[str, Role] = {cell: one.role for cell, one in self._copied.items() if one.role != "ours"}
         self._taken = {*columns, *dropped, *stored_rows.IDENTITY, *stored_rows.KNOWN, *HEAD_FIELDS, "tokens"}
-        self._supplied = {name: self._new_cell(name, "dataset") for name in arguments.supplied}
+        self._supplied = {name: self._new_cell(name, "dataset") for name in arguments.kept}
         self._extras = {self._new_cell(name, "user"): values for name, values in scoring.extras.items()}
         self._stored_once = frozenset(
             [*(cell for cell, one in self._copied.items() if one.hash), *self._supplied.values()]

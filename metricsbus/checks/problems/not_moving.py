@@ -44,8 +44,8 @@ def find(evidence: Evidence) -> Problem | Remark | None:
         advice = "float32 weights with bf16=True for mixed precision, or LoRA, or else a higher learning rate"
     elif change.distance < _LEAST_RATE * math.sqrt(steps) * (1 if is_too_low else 0.5) and change.since == 0:
         finding = (
-            f"the policy stays where it began: in {step} steps, weights of about {change.size:.2g} have moved by "
-            f"{change.distance:.2g} on average"
+            f"the policy stays where it began: in {step} steps its weights have moved by {change.distance:.2g} on "
+            f"average, against their size of {change.size:.2g}"
         )
         advice = (
             higher

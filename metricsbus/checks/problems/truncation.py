@@ -30,7 +30,7 @@ def find(evidence: Evidence) -> Problem | None:
         finding = f"{stretch.share:.0%} of the completions are cut off {at_cap}, from the first step"
         advice = "a higher max_completion_length, or a prompt that asks for shorter answers"
     if stretch.share >= 0.8:
-        explains |= {"reward_constant", "answer_unpaid", "not_moving"}
+        explains |= {"reward_constant", "answer_unpaid"}
     is_cut = (
         "false" if evidence.stored is None else f"{literal(evidence.stored.examples.text('finish_reason'))} = 'length'"
     )
