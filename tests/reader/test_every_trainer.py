@@ -14,6 +14,7 @@ from metricsbus.viewer.server import Answers
 from tests.analysis import sources
 from tests.analysis.made import printed
 from tests.promises import trainers as stock
+from tests.support import tiny
 from tests.support.runs import notices
 
 pytestmark = pytest.mark.trl_latest
@@ -40,7 +41,7 @@ def trained(name, out):
     config = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "learning_rate": 1e-3}
     config |= {"max_steps": STEPS, "logging_steps": 1, "eval_steps": 2}
     if name == "import":
-        history = sources.trl_run(out / "trl", [length], max_steps=STEPS).state.log_history
+        history = sources.trl_run(out / "trl", [length], data=tiny.prompts(2), max_steps=STEPS).state.log_history
         assert main(["import", str(out / "trl"), "--output", str(out)]) == 0
         return history
     if name.startswith("bundled"):
@@ -88,8 +89,11 @@ def test_every_reader_agrees_with_the_logs(name, tmp_path, capsys):
     explained = json.loads(printed(capsys, "explain", out, "--json"))
     assert explained["check"] == json.loads(text)
     assert run.name in printed(capsys, "explain", out) and run.name in answer(capsys, "check", out)[1]
-    headline = next(row for row in explained["numbers"] if (row["split"], row["key"]) == ("train", key))
-    assert (headline["early"], headline["late"]) == pytest.approx((curve[1], curve[STEPS]), abs=1e-5)
+    headline = {row["key"]: (row["early"], row["late"]) for row in explained["numbers"] if row["split"] == "train"}
+    assert ("objective/scores" if run.method == "online_dpo" else key) in headline
+    for shown, ends in headline.items():
+        logged = [log[shown] for log in history if shown in log]
+        assert ends == pytest.approx((logged[0], logged[-1]), abs=1e-5), shown
     printed(capsys, "report", out, "--output", tmp_path / "report.html")
 
     viewer = Answers(open_runs([out]))
@@ -104,7 +108,11 @@ def test_every_reader_agrees_with_the_logs(name, tmp_path, capsys):
     [line] = [line for line in ask("curves", key=key) if line["split"] == "train"]
     assert dict(zip(line["x"], line["y"], strict=True)) == expected
     if kind == "other":
-        for command in (["prompts", out], ["compare", out, out], ["rescore", out, "--reward", "a", "-o", out / "2"]):
+        for command in (
+            ["prompts", out],
+            ["compare", out, out],
+            ["rescore", out, "--reward", "a", "--output", out / "2"],
+        ):
             status, text = answer(capsys, *command)
             assert status == 1 and text.startswith("metricsbus: ")
         return
