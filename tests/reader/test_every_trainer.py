@@ -41,7 +41,9 @@ def trained(name, out):
     config = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "learning_rate": 1e-3}
     config |= {"max_steps": STEPS, "logging_steps": 1, "eval_steps": 2}
     if name == "import":
-        history = sources.trl_run(out / "trl", [length], data=tiny.prompts(2), max_steps=STEPS).state.log_history
+        history = sources.trl_run(
+            out / "trl", [length], data=tiny.prompts(2), shuffle_dataset=False, max_steps=STEPS
+        ).state.log_history
         assert main(["import", str(out / "trl"), "--output", str(out)]) == 0
         return history
     if name.startswith("bundled"):
