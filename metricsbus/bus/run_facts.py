@@ -21,18 +21,9 @@ from metricsbus.observations import offline, online
 from metricsbus.observations.base import Observation
 from metricsbus.observations.correct import CorrectError, deciding_function
 from metricsbus.store.attempt import Attempt
-from metricsbus.store.facts import CorrectRule, DatasetFacts, Ending, Evaluation, Kind, RewardFunction
+from metricsbus.store.facts import KIND_OF_METHOD, CorrectRule, DatasetFacts, Ending, Evaluation, RewardFunction
 from metricsbus.text.redaction import Redactor
 
-_KINDS: dict[str | None, Kind] = {
-    "grpo": "rollouts",
-    "rloo": "rollouts",
-    "dpo": "pairs",
-    "online_dpo": "pairs",
-    "reward": "pairs",
-    "kto": "unpaired",
-    "sft": "supervised",
-}
 #: For a trainer that reports for itself: the first of these that it has observed names its method.
 _METHODS: dict[type, str] = {
     online.OnlinePairs: "online_dpo",
@@ -80,7 +71,7 @@ class RunFacts:
         }
         training_set = msgspec.structs.replace(self._described(trainer.train_dataset), dropped=dropped_pairs(trainer))
         self._update(
-            kind=_KINDS.get(method, "other"),
+            kind=KIND_OF_METHOD.get(method, "other"),
             method=method or _trl_method(trainer),
             training_set=None if trainer.train_dataset is None else training_set,
             dtype=_trainable_dtype(trainer.model),
@@ -106,7 +97,7 @@ class RunFacts:
             self._update(has_reference=any(getattr(x, "ref_logps", None) is not None for x in pairs))
         methods = (method for kind, method in _METHODS.items() if any(isinstance(x, kind) for x in observations))
         if self._written["kind"] == "other" and (method := next(methods, None)) is not None:
-            self._update(kind=_KINDS[method], method=self._written.get("method") or method)
+            self._update(kind=KIND_OF_METHOD[method], method=self._written.get("method") or method)
 
     def note_reward_weights(self, weights: Mapping[str, float]) -> None:
         """Those of the first rollout, which also shows the functions that could not be found on the trainer."""

@@ -7,20 +7,11 @@ from typing import Any
 
 from metricsbus.common.entry import Key
 from metricsbus.store import lines
-from metricsbus.store.facts import CorrectRule, Ending, Evaluation, Kind, RewardFunction
+from metricsbus.store.facts import KIND_OF_METHOD, CorrectRule, Ending, Evaluation, Kind, RewardFunction
 from metricsbus.store.lines import NumbersLine, ungrouped
 
 EVALUATED_ON_TRAIN = "train_eval"
 _SLICE = re.compile(r"(.+)/by_([^/]+)/(.+)")
-_KINDS: dict[str | None, Kind] = {
-    "grpo": "rollouts",
-    "rloo": "rollouts",
-    "dpo": "pairs",
-    "online_dpo": "pairs",
-    "reward": "pairs",
-    "kto": "unpaired",
-    "sft": "supervised",
-}
 #: Format 1 has no config, and format 2 names no method for the bundled trainers. Each has a key that only it logs.
 _TELLING_KEYS = {"reward": "grpo", "rewards/accuracies": "dpo", "rewards/margins": "kto", "mean_reward": "reward"}
 _SAYS_CORRECT = re.compile("correct|accura|(?<![a-z])acc(?![a-z])", re.IGNORECASE)
@@ -52,8 +43,8 @@ def method_of(keys: Collection[str]) -> str | None:
 
 
 def kind_of(method: str | None, cells: Collection[str]) -> Kind:
-    if method in _KINDS:
-        return _KINDS[method]
+    if method in KIND_OF_METHOD:
+        return KIND_OF_METHOD[method]
     if "margin" in cells and "chosen_reward" in cells:
         return "pairs"
     return "rollouts" if "reward" in cells and ("group" in cells or "advantage" in cells) else "other"

@@ -14,6 +14,15 @@ from metricsbus.store.folder import JOURNALS, Versioned
 
 #: What one example is: a completion in a group, a preference pair, a labelled completion (KTO), or a text to imitate.
 Kind = Literal["rollouts", "pairs", "unpaired", "supervised", "other"]
+KIND_OF_METHOD: dict[str | None, Kind] = {
+    "grpo": "rollouts",
+    "rloo": "rollouts",
+    "dpo": "pairs",
+    "online_dpo": "pairs",
+    "reward": "pairs",
+    "kto": "unpaired",
+    "sft": "supervised",
+}
 
 #: A live run writes its heartbeat this often. Seen from another machine, it is dead once the last is this old.
 HEARTBEAT_SECONDS, HEARTBEAT_TIMEOUT = 30.0, 300.0

@@ -42,7 +42,7 @@ export function overview() {
     fill(more, shownKeys().length > keys.length && h("a", { href: link("curves") }, `${counted(shownKeys().length - keys.length, "more curve")} →`));
   }
   update();
-  const verdicts = shownRuns().map(() => h("div.verdict", {}, h("p.note", {}, "Checking the run…")));
+  const verdicts = shownRuns().map(() => h("div.verdict", {}, h("p.checked", {}, "Checking the run…")));
   fill(insights, shownRuns().map((run, index) => findingsCard(run, verdicts[index])), shownRuns().map(timeCard));
   return follow(h("div", {}, verdicts, alerts, remarks, h("div.overview", {}, h("div", {}, curves, more), insights)), update);
 }

@@ -24,7 +24,7 @@ export function verdictOf(run, { problems, checked, skipped }) {
   const summary = problems.length ? "What was checked" : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
   return [
     problems.map((problem) => problemCard(run, problem)),
-    h("details.note", {}, h("summary", {}, summary),
+    h("details.checked", {}, h("summary", {}, summary),
       checked.length > 0 && h("p", {}, `Checked: ${checked.join(", ")}.`),
       skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`))),
   ];
