@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from metricsbus.reader import Run, find_record, open_run
+from metricsbus.reader.ending import is_alive
 from metricsbus.reader.meaning import output_dir_of
 from metricsbus.store import folder as names
 from metricsbus.viewer.cache import Cache
@@ -34,9 +35,14 @@ class RunData:
         self.folder, self.name = folder, name
         self._cache = Cache(size=4)
 
-    def version(self, parts: Iterable[str] = (names.METRICS, names.SAMPLES, names.EXAMPLES)) -> Hashable:
-        """Changes when those files or folders do."""
-        return tuple(_state(self.folder / name) for name in (names.MANIFEST, *parts))
+    def version(self, parts: Iterable[str] | None = None) -> Hashable:
+        """Changes when those files or folders do. By default, when anything does that the page shows."""
+        if parts is not None:
+            return tuple(_state(self.folder / name) for name in (names.MANIFEST, *parts))
+        # A run ends or dies after its last log.
+        manifest = names.read_manifest(self.folder)
+        alive = [is_alive(self.folder, link.attempt) for link in (manifest.ancestry if manifest else ())]
+        return self.version([names.METRICS, names.SAMPLES, names.EXAMPLES]), *alive
 
     def _current(self, name: str, source: str, make: Callable[[Run], Value]) -> Value:
         return self._cache.get(name, lambda: make(open_run(self.folder)), self.version([source]))

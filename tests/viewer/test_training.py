@@ -33,8 +33,8 @@ def by_step(trainer_state, completions, **_):
 def test_the_page_follows_a_run_and_keeps_the_readers_place(visit, url_of, tmp_path):
     page = None
 
-    def wait_for(step):
-        expect(page.locator("header .runs small")).to_have_text(f"step {step}")
+    def wait_for(step, state="live"):
+        expect(page.locator("header .runs small")).to_have_text(f"step {step}, {state}")
 
     def open_the_curves():
         nonlocal page
@@ -62,7 +62,7 @@ def test_the_page_follows_a_run_and_keeps_the_readers_place(visit, url_of, tmp_p
     actions = {2: open_the_curves, 4: see_them_grow_and_open_a_table, 6: ask_for_the_new_rows_and_open_one}
     trainer.add_callback(BeforeSteps(actions))
     trainer.train()
-    wait_for(8)
+    wait_for(8, "finished")
     assert not actions
     assert settle(page).evaluate("getSelection().toString()") == load_run(tmp_path, "examples", steps=6).prompt.iloc[0]
     follow(page, page.get_by_role("link", name="Next"))
