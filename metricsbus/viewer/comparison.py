@@ -1,50 +1,92 @@
-"""Two runs, or two steps of one, as the page compares them."""
+"""Two runs, two steps of one, or two settings with their seeds, as the page compares them."""
 
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 from metricsbus.analysis.compare import compare
+from metricsbus.analysis.compare.choices import default_metric, metrics_of
 from metricsbus.reader import Run
 from metricsbus.text.content import cut
+from metricsbus.viewer.rescored import shared_ids
 from metricsbus.viewer.run_data import RunData
+from metricsbus.viewer.wording import for_page
 
 #: The flipped prompts that are sent each way, unless the page asks for more.
 FLIPPED = 10
 _SHOWN_CHARACTERS = 4_000
 
+#: One run, or the seeds of one setting.
+Side = Sequence[RunData]
+
+
+def choices(a: Side, b: Side) -> dict[str, Any]:
+    """The ``splits`` that all of the runs have, the default first; their ``metrics``; and the default ``metric``."""
+    tables = [run.examples_table() for run in (*a, *b)]
+    splits = set.intersection(*({row["split"] for row in table.steps} for table in tables))
+    metrics, defaults = [metrics_of(table.source) for table in tables], {default_metric(t.source) for t in tables}
+
+    def rank(split: str) -> tuple[bool, bool, bool, str]:
+        has_no_start = a == b and len(_steps(a[0], split)) == 1
+        return has_no_start, split == "train", not split.startswith("eval"), split
+
+    return {
+        "splits": sorted(splits, key=rank),
+        "metrics": [name for name in metrics[0] if all(name in others for others in metrics)],
+        "metric": defaults.pop() if len(defaults) == 1 else None,
+        "areSameCompletions": len(tables) == 2 and shared_ids(*tables) is not None,
+    }
+
 
 def comparison(
-    a: RunData,
-    b: RunData,
-    step_a: int | None = None,
-    step_b: int | None = None,
-    split: str | None = None,
+    a: Side,
+    b: Side,
+    split: str | None,
+    metric: str | None = None,
+    steps: tuple[int | None, int | None] = (None, None),
     limit: int = FLIPPED,
 ) -> dict[str, Any]:
     """The result of ``compare``, or else the ``reason`` that there is none."""
-    if a is b and step_a is None:
-        split, step_a = _early(a, split)
+    step_a, step_b = steps
+    if a == b and step_a is None and split is not None:
+        step_a = _early_step(a[0], split)
+    given_a, given_b = [(Run(run.folder), step_a) for run in a], [(Run(run.folder), step_b) for run in b]
     try:
-        result = compare((Run(a.folder), step_a), (Run(b.folder), step_b), split=split, limit=limit)
+        result = compare(given_a, given_b, split=split, metric=metric, limit=limit)
     except ValueError as error:
-        return {"reason": str(error)}
+        return {"reason": for_page(str(error))}
     for flipped in result["flipped"]:
         for holder, name in ((flipped, "prompt"), (flipped["a"], "answer"), (flipped["b"], "answer")):
             holder[name] = holder[name] and cut(holder[name], _SHOWN_CHARACTERS)
+    for name, side in (("a", a), ("b", b)):
+        _add_owners([flipped[name] for flipped in result["flipped"]], side)
+        result[name].pop("differ_in")  # a warning names them, and their values may be paths
     result["config"] = [{name: _without_path(value) for name, value in row.items()} for row in result["config"]]
     return result
 
 
+def _add_owners(answers: Sequence[dict[str, Any]], side: Side) -> None:
+    """Gives each answer the place in ``side`` of the run that it is from."""
+    ids = [answer["example_id"] for answer in answers]
+    owners = {row["id"]: place for place, run in enumerate(side[1:], 1) for row in run.examples_table().rows(ids)}
+    for answer in answers:
+        answer["owner"] = owners.get(answer["example_id"], 0)
+
+
 def _without_path(setting: Any) -> Any:
     """A report gets passed on, and paths are private."""
+    if isinstance(setting, list):
+        return list(map(_without_path, setting))
     if isinstance(setting, str) and (path := PurePath(setting)).is_absolute():
         return "/".join(["...", *path.parts[1:][-2:]])
     return setting
 
 
-def _early(run: RunData, split: str | None) -> tuple[str | None, int | None]:
+def _steps(run: RunData, split: str) -> list[int]:
+    return [row["step"] for row in run.examples_table().steps if row["split"] == split]
+
+
+def _early_step(run: RunData, split: str) -> int | None:
     """What a run's end is compared with: its first evaluation, or else the middle of its training."""
-    table = run.table("examples").describe()
-    split = split or min(table["splits"], key=lambda name: (not name.startswith("eval"), name == "train"), default=None)
-    steps = [row["step"] for row in table["steps"] if row["split"] == split]
-    return split, steps[(len(steps) - 1) // 2 if split == "train" else 0] if steps else None
+    steps = _steps(run, split)
+    return steps[(len(steps) - 1) // 2 if split == "train" else 0] if steps else None

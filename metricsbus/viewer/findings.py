@@ -7,10 +7,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from metricsbus.analysis.explain import explain
+from metricsbus.analysis.explain.selection import changes_of, paid_of
+from metricsbus.analysis.explain.wording import sentences, title
+from metricsbus.viewer.wording import for_page
 
 #: While a run trains, it is explained again after a rest of this many times the last wait.
 _REST = 5
@@ -19,28 +24,59 @@ _explaining = threading.Lock()
 
 
 def findings_of(folder: Path) -> dict[str, Any]:
-    from metricsbus.analysis.explain import explain, screen
-
     result = explain(folder)
-    pairs = result["pairs"] or {}
-    patterns = [
-        {
-            # The rule, not the rank, names a finding, so that its link outlasts new data.
-            "id": hashlib.blake2b(json.dumps(found["rule"], sort_keys=True).encode(), digest_size=6).hexdigest(),
-            "title": screen.title(found),
-            "text": " ".join(screen.sentences(found)),
-            **{name: found[name] for name in ("phrase", "rule")},
-        }
-        for found in (*result["patterns"], *pairs.get("rejected_patterns", ()))
-    ]
-    shown = {name: result[name] for name in ("step", "rewards", "wrong_over_right", "searched", "notes")}
-    # A report gets passed on, and paths are private.
+    pairs, timing = result["pairs"] or {}, result["time"]
+    if pairs:
+        paid, penalised, folded = [*result["patterns"], *pairs["rejected_patterns"]], [], []
+    else:
+        paid, penalised, folded = paid_of(result)
+    changes, folded_changes = changes_of(result)
+    return {
+        **{name: result[name] for name in ("step", "rewards", "wrong_over_right", "searched")},
+        "check": _verdict(result["check"]),
+        "changes": [_finding(change) | {"curve": _curve(change)} for change in changes],
+        "patterns": list(map(_finding, paid)),
+        "penalised": list(map(_finding, penalised)),
+        "folded": list(map(_finding, (*folded, *folded_changes))),
+        "isPairs": bool(pairs),
+        "length": pairs.get("length"),
+        "suspects": pairs.get("suspects", []),
+        "time": timing and timing | {"advice": for_page(timing["advice"])},
+        "notes": list(map(for_page, result["notes"])),
+    }
+
+
+def linked_findings(answer: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Everything in an answer that leads to a list of examples."""
+    return [found for name in ("changes", "patterns", "penalised", "folded") for found in answer.get(name, ())]
+
+
+def _finding(found: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        # The rule, not the rank, names a finding, so that its link outlasts new data.
+        "id": hashlib.blake2b(json.dumps(found["rule"], sort_keys=True).encode(), digest_size=6).hexdigest(),
+        "title": title(found),
+        "text": " ".join(sentences(found)),
+        **{name: found[name] for name in ("phrase", "rule")},
+    }
+
+
+def _curve(change: Mapping[str, Any]) -> dict[str, Any]:
+    """As its sentences do, a change in length gives the mean, and any other the share of completions."""
+    return {"of": "mean" if change["kind"] == "length" else "share", "points": change["curve"]}
+
+
+def _verdict(check: Mapping[str, Any]) -> dict[str, Any]:
     problems = [
-        problem | {"checkpoint": problem["checkpoint"] and {"step": problem["checkpoint"]["step"]}}
-        for problem in result["check"]["problems"]
+        problem
+        | {
+            "advice": for_page(problem["advice"]),
+            # A report gets passed on, and paths are private.
+            "checkpoint": problem["checkpoint"] and {"step": problem["checkpoint"]["step"]},
+        }
+        for problem in check["problems"]
     ]
-    shown["check"] = {"problems": problems, **{name: result["check"][name] for name in ("checked", "skipped")}}
-    return shown | {"patterns": patterns, "length": pairs.get("length"), "suspects": pairs.get("suspects", [])}
+    return {"problems": problems, "checked": check["checked"], "skipped": check["skipped"]}
 
 
 class BackgroundFindings:
@@ -72,10 +108,10 @@ class BackgroundFindings:
             try:
                 answer = receiver.recv()
             except EOFError:
-                answer = {"error": "explain stopped before it had an answer. `metricsbus explain` may say why."}
+                answer = {"error": "The run could not be checked. The terminal of the server may say why."}
             process.join()
         with self._lock:
-            self.seen |= {found["id"]: found for found in answer.get("patterns", ())}
+            self.seen |= {found["id"]: found for found in linked_findings(answer)}
             self._answer, self._version = answer, version
             self._rests_until = time.monotonic() + _REST * (time.monotonic() - started)
 

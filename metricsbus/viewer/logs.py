@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metricsbus.reader import Run
+from metricsbus.viewer.wording import for_page
 
 MAX_HISTOGRAMS = 200
 
@@ -45,7 +46,9 @@ class LogIndex:
             entry = log.entry
             self.places[log.id] = entry.split, entry.step
             self.alerts += [
-                {"step": entry.step, **alert, "split": entry.split, "logged": entry.step} for alert in entry.alerts
+                {"step": entry.step, **alert, "split": entry.split, "logged": entry.step}
+                | {"message": for_page(alert.get("message", ""))}
+                for alert in entry.alerts
             ]
             for logged, histogram in entry.histograms.items():
                 edges, counts = histogram.get("edges", ()), histogram.get("counts", ())

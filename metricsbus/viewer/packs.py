@@ -55,7 +55,7 @@ def pack_table(run: RunData, name: str, findings: Sequence[Finding], share: floa
 
 
 def _steps_of_alerts(run: RunData) -> set[Place]:
-    _, logs, window_ends, _ = run.record()
+    _, logs, window_ends = run.record()
     places = set()
     for alert in logs.alerts:
         split, last = alert["split"], alert["logged"]

@@ -10,6 +10,7 @@ import msgspec
 
 from metricsbus.reader.view import quoted
 from metricsbus.store.structure import storable
+from metricsbus.viewer.search import search_pattern
 
 MAX_ROWS = 1_000
 #: These sort exactly as written, since lowering a million texts takes seconds. Other text sorts by its start.
@@ -73,12 +74,10 @@ class Sql:
         return f"{column} IN ({', '.join(map(self.bind, values))})" if values else "false"
 
     def contains(self, name: str, text: str) -> str:
-        # A literal pattern that ignores case is twice as fast as lowering each text.
-        return (
-            f"regexp_matches({self.text(name)}, {self.bind(text)}, 'il')"
-            if self._kinds.get(name) == "text"
-            else "false"
-        )
+        if self._kinds.get(name) != "text":
+            return "false"
+        # A pattern that ignores case is twice as fast as lowering each text.
+        return f"regexp_matches({self.text(name)}, {self.bind(search_pattern(storable(text)))}, 'i')"
 
     def filters(self, query: Query) -> list[str]:
         """The conditions of a query, but for its finding and its :func:`text_conditions`."""
@@ -92,6 +91,8 @@ class Sql:
         if test == "is missing":
             return f"{self._cell(name)} IS NULL"
         if test == "is not finite":
+            if name == "reward" or name.startswith("rewards/"):  # a reward that was NaN is stored as missing
+                return f"{self.finite(name)} IS NULL" if name in self._kinds else "false"
             return f"NOT isfinite({self._cell(name)})" if self._kinds.get(name) == "float" else "false"
         if isinstance(value, list) != (test == "is none of") or value is None:
             raise ValueError(f"the filter {name} {test} cannot take the value {value!r}.")

@@ -2,16 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from metricsbus.reader import Run
 from metricsbus.store import folder as names
-from metricsbus.viewer import html
-from metricsbus.viewer.comparison import comparison
-from metricsbus.viewer.findings import findings_of
+from metricsbus.viewer import html, rescored
+from metricsbus.viewer.comparison import choices, comparison
+from metricsbus.viewer.findings import findings_of, linked_findings
 from metricsbus.viewer.packs import pack, pack_table
 from metricsbus.viewer.prompts import PAGE
 from metricsbus.viewer.run_data import RunData, open_runs
@@ -20,6 +21,8 @@ from metricsbus.viewer.run_data import RunData, open_runs
 MAX_PROMPT_PAGES = 50
 #: With more runs than this, each is compared with the first only.
 _ALL_PAIRS = 4
+#: A comparison is held for these metrics, and for each reward function.
+_HELD_METRICS = ("reward", "correct", "accuracy", "margin", "loss")
 
 
 class Contents:
@@ -64,7 +67,7 @@ def report_page(opened: Sequence[RunData], share: float = 1.0) -> str:
     """It spends this ``share`` of the budgets for rows and token views."""
     html.plotly_source()  # fails now, not after the work, if Plotly is missing
 
-    contents, compared = Contents(), []
+    contents, compared = Contents(), {}
     contents.answer("runs", [""] * len(opened))
     for index, run in enumerate(opened):
         summary = run.summary()
@@ -73,16 +76,18 @@ def report_page(opened: Sequence[RunData], share: float = 1.0) -> str:
         contents.answer("findings", findings, run=index)
         summary["tables"] = _tables_to_hold(run, summary["tables"])
         for name in summary["tables"]:
-            patterns = findings["patterns"] if name == "examples" else []
+            patterns = linked_findings(findings) if name == "examples" else []
             summary["notes"] += _add_table(
                 contents, index, run, name, patterns, share / len(opened) / len(summary["tables"])
             )
         if "examples" in summary["tables"]:
             summary["notes"] += _add_prompts(contents, index, run)
-            compared.append(index)
+            compared[index] = summary
         contents.answer("summary", summary, run=index)
-    for a, b in _pairs(compared):
-        contents.answer("comparison", comparison(opened[a], opened[b]), run=a, other=b)
+    pairs = _pairs(compared)
+    contents.answer("pairs", pairs)
+    for a, b in pairs:
+        _add_comparisons(contents, opened, a, b)
     return html.page(data=contents.markup())
 
 
@@ -138,7 +143,34 @@ def _add_prompts(contents: Contents, index: int, run: RunData) -> list[str]:
     return notes
 
 
-def _pairs(runs: list[int]) -> Iterable[tuple[int, int]]:
-    """Each run's start with its end, and the runs with each other."""
-    others = combinations(runs, 2) if len(runs) <= _ALL_PAIRS else [(runs[0], other) for other in runs[1:]]
-    return [*((run, run) for run in runs), *others]
+def _pairs(summaries: Mapping[int, Mapping[str, Any]]) -> list[tuple[list[int], list[int]]]:
+    """The settings with each other if any has several seeds, the runs with each other, and each run with itself."""
+    by_setting = defaultdict(list)
+    for run, summary in summaries.items():
+        by_setting[summary["setting"]].append(run)
+
+    def with_each_other(sides: list[list[int]]) -> list[tuple[list[int], list[int]]]:
+        return list(combinations(sides, 2)) if len(sides) <= _ALL_PAIRS else [(sides[0], one) for one in sides[1:]]
+
+    runs = [[run] for run in summaries]
+    of_seeds = [(a, b) for a, b in with_each_other(list(by_setting.values())) if len(a) + len(b) > 2]
+    return [*((run, run) for run in runs), *of_seeds, *with_each_other(runs)]
+
+
+def _add_comparisons(contents: Contents, opened: Sequence[RunData], a: list[int], b: list[int]) -> None:
+    """Training steps are slow to compare, so they are held only where they are the default, or were rescored."""
+    side_a, side_b = [opened[run] for run in a], [opened[run] for run in b]
+    offered = choices(side_a, side_b)
+    if not offered["areSameCompletions"]:
+        offered["splits"][1:] = [split for split in offered["splits"][1:] if split != "train"]
+    offered["metrics"] = [name for name in offered["metrics"] if name in _HELD_METRICS or name.startswith("rewards/")]
+    contents.answer("choices", offered, a=a, b=b)
+    for split in offered["splits"] or [None]:
+        for metric in dict.fromkeys([offered["metric"], *offered["metrics"]]):
+            contents.answer(
+                "comparison", comparison(side_a, side_b, split, metric), a=a, b=b, split=split, metric=metric
+            )
+        if offered["areSameCompletions"]:
+            tables = side_a[0].examples_table(), side_b[0].examples_table()
+            page = rescored.page_of(*tables, rescored.matched(*tables, split), 0)
+            contents.answer("rescored", page, a=a, b=b, split=split)

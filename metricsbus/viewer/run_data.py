@@ -1,11 +1,14 @@
 """The answers to the page's questions about one run, from its files as they are now."""
 
+import hashlib
+import json
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from metricsbus.analysis.compare.settings import setting_of
 from metricsbus.reader import Run, find_record, open_run
 from metricsbus.reader.ending import is_alive
 from metricsbus.reader.meaning import output_dir_of
@@ -16,7 +19,7 @@ from metricsbus.viewer.logs import LogIndex
 from metricsbus.viewer.prompts import PromptMap, prompt_maps
 from metricsbus.viewer.query import Query
 from metricsbus.viewer.samples import sampled_table, tokens_of_example, tokens_of_sample
-from metricsbus.viewer.table import Finding, Row, RowTable, examples_table
+from metricsbus.viewer.table import ExamplesTable, Finding, Row, RowTable
 
 Value = TypeVar("Value")
 
@@ -26,8 +29,6 @@ class LoggedData(NamedTuple):
     logs: LogIndex
     #: See ``Curves.window_ends``.
     window_ends: list[int]
-    #: Where a step's time goes.
-    time: dict[str, Any] | None
 
 
 class RunData:
@@ -53,7 +54,10 @@ class RunData:
     def table(self, name: str) -> RowTable:
         if name == "samples":
             return self._current(name, names.SAMPLES, sampled_table)
-        return self._current("examples", names.EXAMPLES, examples_table)
+        return self.examples_table()
+
+    def examples_table(self) -> ExamplesTable:
+        return self._current("examples", names.EXAMPLES, ExamplesTable)
 
     def prompt_map(self, split: str) -> PromptMap:
         if (found := self._current("prompts", names.EXAMPLES, prompt_maps).get(split)) is None:
@@ -74,20 +78,21 @@ class RunData:
             "name": self.name,
             "method": run.method,
             "state": run.ending.state,
+            "setting": hashlib.sha256(json.dumps(setting_of(run), sort_keys=True).encode()).hexdigest(),
             "lastStep": max((step for _, step in record.logs.places.values()), default=0),
+            "lastEvaluations": {split: step for split, step in sorted(record.logs.places.values()) if split != "train"},
             "charts": [chart for chart in charts if not chart["column"]],
             "slices": [chart for chart in charts if chart["column"]],
             "sliceBy": run.config.get("slice_by"),
             "histograms": [{"key": key, "split": split} for key, split in record.logs.histograms],
             "alerts": record.logs.alerts,
             "windowEnds": record.window_ends,
-            "time": record.time,
             "tables": ["examples"] * run.has_examples + ["samples"] * has_samples,
             "notes": run.gaps() + run.table_gaps(),
         }
 
     def curves(self, key: str, column: str = "") -> list[dict[str, Any]]:
-        curves, logs, *_ = self.record()
+        curves, logs, _ = self.record()
         return curves.lines(key, column, {alert["logged"] for alert in logs.alerts}, logs.evaluations)
 
     def histograms(self, key: str, split: str) -> dict[str, Any]:
@@ -103,7 +108,7 @@ class RunData:
 
     def tokens(self, table: str, rows: Sequence[Row]) -> list[Any]:
         """The token views of each row, or None. Only rows that were sampled for a log have any."""
-        _, logs, window_ends, _ = self.record()
+        _, logs, window_ends = self.record()
 
         def logs_of(split: str, step: int) -> set[str]:
             later = window_ends[bisect_left(window_ends, step) :] if split == "train" else []
@@ -119,11 +124,8 @@ class RunData:
 
 
 def _read_record(run: Run) -> LoggedData:
-    from metricsbus.analysis.explain.timing import step_time
-
-    points = run.points()
-    curves = Curves(points)
-    return LoggedData(curves, LogIndex(run), curves.window_ends(), step_time(points, run.config))
+    curves = Curves(run.points())
+    return LoggedData(curves, LogIndex(run), curves.window_ends())
 
 
 def _state(path: Path) -> Hashable:

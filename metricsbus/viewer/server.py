@@ -23,9 +23,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from metricsbus.store.folder import EXAMPLES
-from metricsbus.viewer import html
+from metricsbus.viewer import html, rescored
 from metricsbus.viewer.cache import Cache
-from metricsbus.viewer.comparison import FLIPPED, comparison
+from metricsbus.viewer.comparison import FLIPPED, Side, choices, comparison
 from metricsbus.viewer.findings import BackgroundFindings
 from metricsbus.viewer.query import MAX_ROWS, Query, Step
 from metricsbus.viewer.run_data import RunData, open_runs
@@ -34,20 +34,30 @@ from metricsbus.viewer.table import Finding
 HOST, DEFAULT_PORT = "127.0.0.1", 7878
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
 
+Offset = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
 
 class Details(msgspec.Struct, forbid_unknown_fields=True):
-    """What any question may say, but for those that take a :class:`Query`."""
+    """What any question may say, but for those that take a :class:`Query` or :class:`Compared`."""
 
     run: int = 0
     key: str = ""
     column: str = ""
     split: str = ""
     table: str = "examples"
-    offset: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0
-    #: For a comparison: the other run, and the two steps.
-    other: int = 0
-    step: Step | None = None
-    other_step: Step | None = None
+    offset: Offset = 0
+
+
+class Compared(msgspec.Struct, forbid_unknown_fields=True):
+    """What a question about a comparison may say. ``a`` and ``b`` are the runs of each side."""
+
+    a: Annotated[list[int], msgspec.Meta(min_length=1)]
+    b: Annotated[list[int], msgspec.Meta(min_length=1)]
+    split: str | None = None
+    metric: str | None = None
+    step_a: Step | None = None
+    step_b: Step | None = None
+    offset: Offset = 0
     limit: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)] = FLIPPED
 
 
@@ -57,7 +67,7 @@ class Answers:
     def __init__(self, runs: Sequence[RunData]) -> None:
         self._runs = runs
         self._findings = [BackgroundFindings(run.folder) for run in runs]
-        self._comparisons = Cache(size=8)
+        self._comparisons = Cache(size=16)
 
     def to(self, question: str, details: str) -> Any:
         run = self._run
@@ -74,8 +84,14 @@ class Answers:
             "table": lambda given: run(given.run).table(given.table).describe(),
             "prompt_map": lambda given: run(given.run).prompt_map(given.split).overview(),
             "prompts": lambda given: run(given.run).prompts(given.split, given.offset),
-            "comparison": self._comparison,
         }
+        of_compared: dict[str, Callable[[Compared], Any]] = {
+            "choices": lambda given: self._kept("choices", given, choices),
+            "comparison": self._comparison,
+            "rescored": self._rescored,
+        }
+        if question in of_compared:
+            return of_compared[question](msgspec.convert(json.loads(details), Compared))
         if question in of_query:
             return of_query[question](msgspec.convert(json.loads(details), Query))
         if question in of_details:
@@ -87,10 +103,22 @@ class Answers:
             raise ValueError(f"there is no run number {index}.")
         return self._runs[index]
 
-    def _comparison(self, given: Details) -> dict[str, Any]:
-        a, b = self._run(given.run), self._run(given.other)
-        make = partial(comparison, a, b, given.step, given.other_step, given.split or None, given.limit)
-        return self._comparisons.get(repr(given), make, (a.version([EXAMPLES]), b.version([EXAMPLES])))
+    def _kept(self, key: Any, given: Compared, make: Callable[[Side, Side], Any]) -> Any:
+        a, b = list(map(self._run, given.a)), list(map(self._run, given.b))
+        version = [run.version([EXAMPLES]) for run in (*a, *b)]
+        return self._comparisons.get(repr((key, given.a, given.b)), lambda: make(a, b), tuple(version))
+
+    def _comparison(self, given: Compared) -> dict[str, Any]:
+        steps = given.step_a, given.step_b
+        make = partial(comparison, split=given.split, metric=given.metric, steps=steps, limit=given.limit)
+        return self._kept(given, given, make)
+
+    def _rescored(self, given: Compared) -> dict[str, Any]:
+        a, b = (self._run(side[0]).examples_table() for side in (given.a, given.b))
+        matches = self._kept(
+            ("rescored", given.split), given, lambda *_: rescored.matched(a, b, given.split or "train")
+        )
+        return rescored.page_of(a, b, matches, given.offset)
 
     def _latest_findings(self, given: Details) -> dict[str, Any]:
         version = self._run(given.run).version()
@@ -100,7 +128,7 @@ class Answers:
         if query.finding is None:
             return None
         if query.table != "examples" or query.finding not in self._findings[query.run].seen:
-            raise ValueError("explain has not made this finding here. The overview lists those that it has.")
+            raise ValueError("This run has no such finding. The overview lists those that it has.")
         return self._findings[query.run].seen[query.finding]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from metricsbus.analysis.explain.measures import condition as condition_of
-from metricsbus.reader import Run
+from metricsbus.reader import Examples, Run
 from metricsbus.reader.view import ViewColumn, quoted
 from metricsbus.text.content import is_tool_error
 from metricsbus.viewer.cache import Cache
@@ -47,7 +47,7 @@ class RowTable:
     """``source`` has the relation ``examples``, with ``example_id``, the ``PLACES`` and the ``columns``."""
 
     def __init__(self, run: Run, source: Queryable, columns: Collection[ViewColumn]) -> None:
-        self._run, self._source = run, source
+        self._run, self.source = run, source
         self._cells = {column.name: column.cell for column in columns}
         self.kinds = PLACES | {column.name: column.kind for column in columns}
         #: For each column of Content, the one that holds its structure.
@@ -56,11 +56,11 @@ class RowTable:
 
     def _select(self, statement: str, values: Any = (), **tables: pa.Table) -> pa.Table:
         if isinstance(values, Mapping):
-            return self._source.table(statement, **values, **tables)
-        return self._source.table(statement, *values, **tables)
+            return self.source.table(statement, **values, **tables)
+        return self.source.table(statement, *values, **tables)
 
     def _with_text(self, names: Iterable[str], where: str = "true") -> str:
-        return self._source.with_text([self._cells[name] for name in names if name in self._cells], where)
+        return self.source.with_text([self._cells[name] for name in names if name in self._cells], where)
 
     @cached_property
     def steps(self) -> list[dict[str, Any]]:
@@ -79,7 +79,7 @@ class RowTable:
 
     @property
     def _score(self) -> str:
-        return self._source.score_cell
+        return self.source.score_cell
 
     def _ask(self, query: Query, finding: Finding | None, selected: str, ending: str = "") -> pa.Table:
         """Selects from the rows of a query. The table never changes, so recent answers are kept."""
@@ -114,7 +114,7 @@ class RowTable:
     def tally(self, query: Query, finding: Finding | None) -> list[dict[str, Any]]:
         """For each split and step: the rows, the share of them that are right, and their mean score."""
         sql = Sql(self.kinds)
-        means = f'avg({self._source.is_right}) AS "right", avg({sql.finite(self._score)}) AS score'
+        means = f'avg({self.source.is_right}) AS "right", avg({sql.finite(self._score)}) AS score'
         selected = f"split, step, count(*) AS count, {means}"
         return self._ask(query, finding, selected, "GROUP BY split, step ORDER BY 2, 1").to_pylist()
 
@@ -153,7 +153,7 @@ class RowTable:
         structures = self.structures if whole else {}
         selected = ", ".join(map(quoted, ["example_id", *self.kinds, *structures.values()]))
         rows = []
-        for stored in self._source.select(selected, None, condition, "ORDER BY example_id", **sql.values).to_pylist():
+        for stored in self.source.select(selected, None, condition, "ORDER BY example_id", **sql.values).to_pylist():
             cells = {name: _for_json(stored[name]) for name in self.kinds if stored[name] is not None}
             contents = {name: self._content(stored[name], stored[at]) for name, at in structures.items() if stored[at]}
             rows.append({"id": stored["example_id"], "cells": cells, "contents": contents})
@@ -170,9 +170,12 @@ class RowTable:
         }
 
 
-def examples_table(run: Run) -> RowTable:
-    examples = run.examples()
-    return RowTable(run, examples, examples.columns.values())
+class ExamplesTable(RowTable):
+    source: Examples
+
+    def __init__(self, run: Run) -> None:
+        examples = run.examples()
+        super().__init__(run, examples, examples.columns.values())
 
 
 def _for_json(cell: Any) -> Any:

@@ -133,7 +133,7 @@ def test_nothing_in_common_is_an_error_that_says_why(tmp_path, capsys):
         ("b", [], "no prompts in common"),
         ("c", [], "A has eval, and B has train"),
         ("d", [], "no default metric in common"),
-        ("a", ["--metric", "nope"], "--metric can be: reward, correct"),
+        ("a", ["--metric", "nope"], "--metric to one of: reward, correct"),
         ("a", ["--slice-by", "nope"], "no column 'nope'"),
         ("missing@3", [], "no metricsbus record"),
     ]:

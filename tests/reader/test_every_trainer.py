@@ -127,7 +127,8 @@ def test_every_reader_agrees_with_the_logs(name, tmp_path, capsys):
         ask("prompt_map", split="train")["total"] == len(ask("prompts", split="train")) == examples.prompt_id.nunique()
     )
     compared = json.loads(printed(capsys, "compare", f"{out}@2", out, "--json"))
-    assert ask("comparison", step=2)["difference"] == compared["difference"] and math.isfinite(compared["difference"])
+    on_the_page = viewer.to("comparison", json.dumps({"a": [0], "b": [0], "step_a": 2}))
+    assert on_the_page["difference"] == compared["difference"] and math.isfinite(compared["difference"])
     if cell is None:
         assert "marked right or wrong" in answer(capsys, "prompts", out)[1]
         return

@@ -197,11 +197,15 @@ def _flipped(a: Side, b: Side, metric: str, gains: dict[str, float], limit: int)
             "prompt": texts[n],
             "excerpt": excerpts[n] or None,
             "better": gains[prompt] > 0,
-            "a": {"value": float(means_a[:, n].mean()), "answer": answers_a[prompt].text},
-            "b": {"value": float(means_b[:, n].mean()), "answer": answers_b[prompt].text},
+            "a": _flipped_side(means_a[:, n], answers_a[prompt]),
+            "b": _flipped_side(means_b[:, n], answers_b[prompt]),
         }
         for n, prompt in enumerate(prompts)
     ]
+
+
+def _flipped_side(means: np.ndarray, answer: Answer) -> dict[str, Any]:
+    return {"value": float(means.mean()), "answer": answer.text, "example_id": answer.example_id, "step": answer.step}
 
 
 def _answers(side: Side, prompts: Sequence[str], means: np.ndarray, highest: np.ndarray) -> dict[str, Answer]:

@@ -32,7 +32,7 @@ def choose_split(runs: Named, wanted: str | None) -> tuple[str, list[str]]:
 def choose_metric(runs: Named, wanted: str | None) -> str:
     common = _in_all([list(metrics_of(examples)) for examples in runs.values()])
     if wanted is None:
-        defaults = {_default_metric(examples) for examples in runs.values()}
+        defaults = {default_metric(examples) for examples in runs.values()}
         spellings = list(defaults) if len(defaults) == 1 else []
     else:
         spellings = [wanted, f"rewards/{wanted}"]
@@ -40,7 +40,7 @@ def choose_metric(runs: Named, wanted: str | None) -> str:
         if name in common:
             return name
     cause = "no default metric in common" if wanted is None else f"no metric {wanted!r} in common"
-    raise ValueError(f"A and B have {cause}. --metric can be: {excerpt(', '.join(common), 400) or 'none'}.")
+    raise ValueError(f"A and B have {cause}. Set --metric to one of: {excerpt(', '.join(common), 400) or 'none'}.")
 
 
 def reward_metrics(runs: Named) -> list[str]:
@@ -72,7 +72,7 @@ def margin_of(examples: Examples) -> str | None:
     return None
 
 
-def _default_metric(examples: Examples) -> str:
+def default_metric(examples: Examples) -> str:
     if margin_of(examples) is not None:
         return "accuracy"
     if examples.run.kind == "supervised" or "reward" not in examples.columns:

@@ -26,6 +26,8 @@ class Prompt(NamedTuple):
 class Answer(NamedTuple):
     prompt: str | None
     text: str | None
+    example_id: str
+    step: int
 
 
 class RunScores:
@@ -106,7 +108,10 @@ class RunScores:
             return texts["chosen" if margin > 0 else "rejected"] if margin else "(a tie)"
 
         found = self.examples.texts(["prompt", *cells], ids)
-        return {ids[example]: Answer(texts["prompt"], answer(texts)) for example, texts in found.items()}
+        return {
+            ids[example]: Answer(texts["prompt"], answer(texts), example, self.prompts[ids[example]].step)
+            for example, texts in found.items()
+        }
 
     def _training_step(self, step: int | None) -> int:
         (steps,) = self.examples.rows(
@@ -136,7 +141,7 @@ class RunScores:
             why = f" The one logged at step {step} was of the checkpoint of step {reloaded[-1]}." if reloaded else ""
             raise ValueError(
                 f"{self.name} has no evaluation of {safe(self.split)} at step {step}, only at: "
-                f"{excerpt(', '.join(map(str, steps)), 200)}.{why} To compare training steps, pass --split train."
+                f"{excerpt(', '.join(map(str, steps)), 200)}.{why} To compare training steps, set --split to train."
             )
         return ([found for found in of_model if found[1].step == step] or of_model)[-1]
 

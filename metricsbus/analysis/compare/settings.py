@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from metricsbus.analysis.compare.scores import RunScores, Side
+from metricsbus.reader import Run
 
 #: These differ between any two runs, and do not change what is learned.
 _NAMES_OF_RUNS = {"args.output_dir", "args.run_name", "args.logging_dir", "args.hub_model_id"}
@@ -33,6 +34,12 @@ def within_side(side: Side) -> list[dict[str, Any]]:
     settings = [_settings(scores) | {"step": scores.step} for scores in side]
     keys = [key for key in _differing(settings) if key not in _SEEDS | _OF_THE_JOB]
     return [{"key": key, "values": [one.get(key) for one in settings]} for key in keys]
+
+
+def setting_of(run: Run) -> dict[str, Any]:
+    """What two runs share if they differ only in their seed."""
+    setting = _run_settings(run) | {"rescored_from": "rescored_from" in run.config}
+    return {key: value for key, value in setting.items() if key not in _NAMES_OF_RUNS | _SEEDS | _OF_THE_JOB}
 
 
 def repeated_seeds(side: Side) -> list[int]:
@@ -74,11 +81,12 @@ def _known_to_differ(fingerprints: Iterable[str | None]) -> bool:
 
 
 def _settings(scores: RunScores) -> dict[str, Any]:
-    run = scores.run
+    return _run_settings(scores.run) | {f"dataset.{scores.split}": scores.dataset.fingerprint}
+
+
+def _run_settings(run: Run) -> dict[str, Any]:
     fingerprints = {f"reward_code.{name}": function.fingerprint for name, function in run.rewards.items()}
-    fingerprints["dataset.train"] = run.training_set.fingerprint
-    fingerprints[f"dataset.{scores.split}"] = scores.dataset.fingerprint
-    return dict(_flatten(run.config)) | fingerprints
+    return dict(_flatten(run.config)) | fingerprints | {"dataset.train": run.training_set.fingerprint}
 
 
 def _differing(settings: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -3,11 +3,10 @@
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from metricsbus.analysis.explain.selection import changes_of, paid_of
 from metricsbus.analysis.explain.wording import Result, percent, sentences, short_title, title
 from metricsbus.analysis.text import WIDTH, counted, excerpt, number, safe, table
 from metricsbus.checks.screen import problem_lines
-
-__all__ = ["screen", "sentences", "title"]
 
 _SHOWN_FINDINGS = 4
 _SHOWN_ROWS = 6
@@ -66,18 +65,12 @@ def _trend(one: Result, step: int) -> str:
 
 
 def _changes(result: Result) -> Iterator[str]:
-    # An evaluation that shows what training already showed is no news.
-    by_habit: dict[tuple[str, str], Result] = {}
-    for change in result["changes"]:
-        by_habit.setdefault((change["pattern"], change["direction"]), change)
-    if not (changes := list(by_habit.values())):
+    shown, folded = changes_of(result)
+    if not (shown or folded):
         return
     yield "What changed, and when"
-    # A wrecked model changes many phrases, which must not crowd out a change in its length or its tool use.
-    shown = [change for change in changes if not change["restates_right"]]
-    later = [change for change in shown if change["kind"] == "phrase"][2:]
-    yield from _listed([*(change for change in shown if change not in later), *later], _SHOWN_FINDINGS + 1)
-    if folded := [change for change in changes if change["restates_right"]]:
+    yield from _listed(shown, _SHOWN_FINDINGS + 1)
+    if folded:
         named = (f"{short_title(change)} {change['direction']}" for change in folded)
         yield "  " + excerpt(f"As more answers became right, {', '.join(named)}.", WIDTH - 2)
 
@@ -130,10 +123,7 @@ def _patterns(result: Result) -> Iterator[str]:
         first = [*chosen[:per_side], *rejected[:per_side]]
         shown, folded, most = [*first, *chosen[per_side:], *rejected[per_side:]], [], len(first)
     else:
-        in_slices = {finding["pattern"] for finding in result["slice_patterns"]}
-        findings = [*result["slice_patterns"], *(one for one in result["patterns"] if one["pattern"] not in in_slices)]
-        shown, most = [one for one in findings if not is_folded(one)], _SHOWN_FINDINGS
-        folded = [one for one in (*findings, *result["penalised"]) if is_folded(one)]
+        (shown, _, folded), most = paid_of(result), _SHOWN_FINDINGS
     yield from _listed(shown, most)
     if folded:
         yield "  " + excerpt(_restating(folded), WIDTH - 2)
@@ -143,15 +133,6 @@ def _patterns(result: Result) -> Iterator[str]:
         yield "  Nothing to report: no pattern stands out from chance."
 
 
-def is_folded(finding: Result) -> bool:
-    """Whether a paid or penalised pattern only restates being right, and shows no sign of being a loophole."""
-    spreads = "elsewhere" in finding and finding["elsewhere"]["rises_from"] is not None
-    # Listing more and more answers is how a lenient parser is gamed.
-    rule, rises = finding["rule"], finding["effect"] > 0 and finding["rises_from"] is not None
-    lists_answers = rises and rule.get("measure") == "numbers" and rule["at_least"] > 1
-    return finding["restates_right"] and not (spreads or lists_answers)
-
-
 def _restating(findings: Sequence[Result]) -> str:
     right, wrong = ([short_title(one) for one in findings if (one["effect"] > 0) == paid] for paid in (True, False))
     marks = [f"{side} answers: {', '.join(names)}" for side, names in (("right", right), ("wrong", wrong)) if names]
@@ -159,7 +140,7 @@ def _restating(findings: Sequence[Result]) -> str:
 
 
 def _penalised(result: Result) -> Iterator[str]:
-    if shown := [finding for finding in result["penalised"] if not is_folded(finding)]:
+    if result["penalised"] and (shown := paid_of(result)[1]):
         yield "What is penalised"
         yield from _listed(shown, _SHOWN_FINDINGS - 1)
 

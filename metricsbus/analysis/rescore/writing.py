@@ -29,6 +29,7 @@ from metricsbus.text.content import Content, content_of
 from metricsbus.text.redaction import Redactor
 
 _IDENTITY = ("step", "split", "evaluation", "prompt_id", "dataset_row")
+_REPLACED = ("correct", "group", "rescored_from")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _ExampleMaker:
     def __init__(self, examples: Examples, rollouts: StoredRollouts, scoring: Scoring, arguments: Arguments) -> None:
         self._examples, self._rollouts, self._arguments = examples, rollouts, arguments
         self._numbers, self._marks, self._groups = scoring.cells, scoring.marks, _group_numbers(rollouts)
-        dropped = {f"rewards/{name}" for name in examples.run.rewards} | {*self._numbers, "correct", "group"}
+        dropped = {f"rewards/{name}" for name in examples.run.rewards} | {*self._numbers, *_REPLACED}
         columns = examples.columns
         self._copied = {cell: one for cell, one in columns.items() if cell not in dropped}
         self._roles: dict[str, Role] = {cell: one.role for cell, one in self._copied.items() if one.role != "ours"}
@@ -125,6 +126,7 @@ class _ExampleMaker:
             for cell, column in self._copied.items()
         }
         cells["group"] = self._groups[chunk].tolist()
+        cells["rescored_from"] = rows["example_id"].to_pylist()
         cells |= {cell: _with_nones(values[chunk]) for cell, values in self._numbers.items()}
         cells["correct"] = [None if mark is None else mark > 0 for mark in _with_nones(self._marks[chunk])]
         for cell, values in self._extras.items():

@@ -1,13 +1,12 @@
 // A run's text, with the matches of a search marked.
 
 import { h } from "base/dom";
-
-export const literal = (text) => text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+import { searchPattern } from "base/search";
 
 /** `search` is text, in which case is ignored, or a global RegExp. */
 function matchesIn(text, search) {
   if (!search) return [];
-  const pattern = search instanceof RegExp ? search : new RegExp(literal(search), "giu");
+  const pattern = search instanceof RegExp ? search : searchPattern(search, "g");
   return [...text.matchAll(pattern)].map((match) => [match.index, match.index + match[0].length]);
 }
 

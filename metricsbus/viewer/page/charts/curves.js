@@ -7,7 +7,8 @@ import { here, link } from "base/route";
 import { linesFigure, traceName } from "charts/lines";
 import { colour, dash, STOCK_DASH, stroke } from "charts/looks";
 import { Plot } from "charts/plot";
-import { alertLink, behind } from "data/examples";
+import { alertLink, behind, problemLink } from "data/examples";
+import { alertsOf, problemsOf } from "data/findings";
 import { follow, runs, shownRuns, withName } from "data/runs";
 import { ask } from "data/source";
 
@@ -20,6 +21,7 @@ export function lineOf(run, series, where = []) {
   const showsCounts = Boolean(here().params.counts);
   return {
     ...series,
+    run,
     y: showsCounts ? n : y,
     stderr: showsCounts ? null : stderr,
     describe(i) {
@@ -33,12 +35,17 @@ export function lineOf(run, series, where = []) {
   };
 }
 
-export function curvesFigure(lines, ofRuns) {
-  const alerts = ofRuns.flatMap((run) => run.alerts.map((alert) => (
-    { step: alert.logged, name: withName(run, alert.name), message: alert.message, href: alertLink(run, alert) }
-  )));
+export function curvesFigure(lines, ofRuns, yaxis = {}) {
+  const alerts = ofRuns.flatMap((run) => [
+    ...problemsOf(run).map((problem) => (
+      { step: problem.step, until: problem.until ?? run.lastStep, name: withName(run, problem.name), message: problem.message, href: problemLink(run, problem) }
+    )),
+    ...alertsOf(run).map((alert) => (
+      { step: alert.logged, name: withName(run, alert.name), message: alert.message, href: alertLink(run, alert) }
+    )),
+  ]);
   const { counts, smooth } = here().params;
-  return linesFigure(lines, { alerts, smoothing: counts ? 0 : Number(smooth ?? 0) });
+  return linesFigure(lines, { alerts, yaxis, smoothing: counts ? 0 : Number(smooth ?? 0) });
 }
 
 export function badges(lines) {
@@ -63,10 +70,19 @@ async function linesOf(run, key) {
   });
 }
 
-/** A card that is filled when it comes into view. `ofRuns` are the runs that have the key. */
+/** A line's last value, with its step if the run has gone further. A key that is no longer logged has none. */
+function latestValue({ run, split, x, y, n }) {
+  const [step, count] = [x.at(-1), n.at(-1)];
+  const lastLog = split === "train" ? run.windowEnds.at(-1) : run.lastEvaluations[split];
+  if (step < lastLog || (step === 0 && run.lastStep > 0)) return [h("b"), h("span", {}, `no value after step ${number(step)}`)];
+  const details = [step < run.lastStep && `step ${number(step)}`, count !== null && `n = ${number(count)}`];
+  return [h("b", {}, number(y.at(-1))), h("span", {}, details.filter(Boolean).join(", "))];
+}
+
+/** A card that is filled when it comes into view. */
 export function curveCard(key) {
-  const plot = new Plot(`curve ${key}`);
-  const off = cached(switchedOff, key, () => new Set());
+  const id = `${here().view} ${key}`;
+  const [plot, off] = [new Plot(id), cached(switchedOff, id, () => new Set())];
   const [marks, legend, remarks] = [h("span"), h("div.legend"), h("div")];
   const node = h("article.card.chart", { "data-chart": key }, h("h3", {}, h("span", {}, key), marks), plot.node, legend, remarks);
 
@@ -84,7 +100,7 @@ export function curveCard(key) {
         if (!off.delete(line.name)) off.add(line.name);
         draw(lines, ofRuns);
       },
-    }, stroke(line), h("span", {}, line.name), h("b", {}, number(line.y.at(-1))), h("span", {}, line.n.at(-1) !== null && `n = ${number(line.n.at(-1))}`))));
+    }, stroke(line), h("span", {}, line.name), latestValue(line))));
     return plot.show(curvesFigure(drawn, ofRuns));
   }
 

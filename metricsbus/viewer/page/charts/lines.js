@@ -12,7 +12,8 @@ const [GAP_HEIGHT, ALERT_HEIGHT] = [0.025, 0.975];
 
 /**
  * A line has name, colour, dash, x, y, perhaps stderr, and for its point i, describe(i) and href(i). A y of null is a
- * gap. An alert has step, name, message and href.
+ * gap. With `band`, it has a `low` and a `high` for each point. An alert has step, name, message and href; with
+ * `until`, the steps up to that one are shaded.
  */
 export function linesFigure(lines, { alerts = [], smoothing = 0, yaxis = {} } = {}) {
   const steps = [...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...alerts.map((alert) => alert.step)];
@@ -26,12 +27,16 @@ export function linesFigure(lines, { alerts = [], smoothing = 0, yaxis = {} } = 
       xaxis: { range: [first - padding, last + padding], ...(last - first < 7 && { dtick: 1 }) },
       yaxis,
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      shapes: alerts.map(({ step }) => (
-        { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: ALARM, width: 1, dash: "dot" } }
-      )),
+      shapes: alerts.map(shapeOf),
     },
     targetAt: (pointer) => alertAt(pointer, alerts) ?? pointAt(pointer, lines),
   };
+}
+
+function shapeOf({ step, until }) {
+  const whole = { x0: step, yref: "paper", y0: 0, y1: 1 };
+  if (until > step) return { ...whole, type: "rect", x1: until, fillcolor: ALARM, opacity: 0.09, layer: "below", line: { width: 0 } };
+  return { ...whole, type: "line", x1: step, line: { color: ALARM, width: 1, dash: "dot" } };
 }
 
 export const traceName = (index) => `line${index}x`;
@@ -50,6 +55,10 @@ function tracesOf(line, uid, smoothing, isCrowded) {
     opacity: isSmoothed ? 0.2 : line.stock ? 0.6 : 1,
     ...(line.stderr && { error_y: { array: line.stderr, color: line.colour, thickness: 1, width: 2 } }),
   }];
+  if (line.band) {
+    const outline = { x: [...x, ...x.toReversed()], y: [...line.band.high, ...line.band.low.toReversed()] };
+    traces.push({ type: "scatter", uid: `${uid}band`, mode: "none", ...outline, fill: "toself", fillcolor: line.colour, opacity: 0.18 });
+  }
   if (isSmoothed) traces.push({ type: "scatter", uid: `${uid}smooth`, mode: "lines", x, y: smoothed(y, smoothing), line: { ...look, width: 1.8 } });
   const gaps = x.filter((_, i) => y[i] === null);
   if (gaps.length) {

@@ -6,9 +6,10 @@ import { cellsOf } from "data/select";
 import { ask } from "data/source";
 
 /** Columns that say where a row belongs, and so are not searched. */
-export const PLACES = ["step", "split", "evaluation", "prompt_id", "dataset_row"];
+export const PLACES = ["step", "split", "evaluation", "prompt_id", "dataset_row", "rescored_from"];
 /** A log has slices for this many values. */
 const MOST_SLICES = 64;
+const FLAGS = new Map([...["true", "right", "1"].map((word) => [word, "true"]), ...["false", "wrong", "0"].map((word) => [word, "false"])]);
 
 /** The run, and its table of every example or else of sampled rows, that a URL names. */
 export async function tableOf(params) {
@@ -32,13 +33,19 @@ export function queryOf(params, table) {
     splits: params.split == null ? null : splitsOf(params.split, table.splits),
     first_step: numberOf(params.from),
     last_step: numberOf(params.to ?? (hasGrown ? params.upto : null)),
-    where: JSON.parse(params.where ?? "[]"),
+    where: JSON.parse(params.where ?? "[]").map((filter) => asStored(filter, table)),
     finding: params.finding,
     search: params.q,
     within: params.in == null ? searchedColumns(table) : [params.in],
     sort: params.sort ?? "step",
     descending: params.sort == null ? params.q == null && params.to == null : params.order === "descending",
   };
+}
+
+/** The page shows `correct` as right or wrong, and Python spells a flag True. */
+function asStored([name, test, value], table) {
+  const isFlag = typeof value === "string" && table.columns.some((column) => column.name === name && column.kind === "bool");
+  return [name, test, isFlag ? (FLAGS.get(value.trim().toLowerCase()) ?? value) : value];
 }
 
 /** A value pooled over several eval sets has the split "eval", and its examples are theirs. */
@@ -66,6 +73,10 @@ export function sliceFilter(run, column, value, values) {
   const isRest = value === "other" && values.length > MOST_SLICES;
   return isRest ? [name, "is none of", values.filter((each) => each !== value)] : [name, "=", value];
 }
+
+export const problemLink = (run, { step, until, evidence }) => (
+  link("examples", { run: run.index, split: evidence.split ?? "train", from: step, to: until, sort: "step" })
+);
 
 export function alertLink(run, alert) {
   if (alert.prompt_id == null) return link("examples", behind(run, alert.split, alert.logged));

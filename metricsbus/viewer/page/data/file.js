@@ -25,7 +25,7 @@ export async function askFile(question, details) {
   const contents = await unpack("contents");
   answers ??= new Map(contents.answers.map(([name, given, id]) => [keyOf(name, given), id]));
   const id = answers.get(keyOf(question, details));
-  if (!id) throw new Error("This file does not hold that part of the run. metricsbus view shows everything.");
+  if (!id) throw new Error("This file does not hold that part of the run. The live viewer has everything.");
   return unpack(id);
 }
 

@@ -1,11 +1,12 @@
 // The runs on the page, kept up to date while they train.
 
-import { here } from "base/route";
+import { h } from "base/dom";
+import { here, refresh } from "base/route";
 import { ask, isLive } from "data/source";
 
 const [POLL_MILLISECONDS, LONGEST_REST_MILLISECONDS] = [2000, 30000];
 
-/** Each has its index, name, charts, alerts and notes; see RunData.summary in viewer/run_data.py. */
+/** Each has its index, name, charts, alerts and notes; see RunData.summary in viewer/run_data.py. data/findings adds `findings`. */
 export const runs = [];
 
 export const hiddenRuns = () => here().params.hide?.split(",").map(Number) ?? [];
@@ -38,15 +39,24 @@ export function follow(node, update) {
 
 export const updateAll = () => Promise.all([...document.querySelectorAll("[data-follows]")].map((node) => updates.get(node)()));
 
+/** An empty node that builds the view again once `stateOf` gives something else. By default, once any run changes. */
+export function refreshOn(stateOf = () => runs.map((run) => run.stamp)) {
+  const first = JSON.stringify(stateOf());
+  return follow(h("span", { hidden: true }), () => JSON.stringify(stateOf()) !== first && refresh());
+}
+
 /** A long run is slow to read, so the rests grow with it: the server may share its machine with the training. */
-export async function watchRuns(onState) {
+export async function watchRuns(onState, onChange) {
   let rest = 0;
   while (isLive) {
     await new Promise((resolve) => setTimeout(resolve, Math.max(POLL_MILLISECONDS, rest)));
     if (document.hidden) continue;
     const started = performance.now();
     try {
-      if (await readRuns()) await updateAll();
+      if (await readRuns()) {
+        onChange();
+        await updateAll();
+      }
       onState(null);
     } catch (error) {
       onState(error);

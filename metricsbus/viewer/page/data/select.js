@@ -1,6 +1,7 @@
 // Filters, sorts and counts the rows that a report holds. The server does the same in SQL, in viewer/query.py.
 
-import { grouped } from "base/dom";
+import { cached, grouped } from "base/dom";
+import { searchPattern } from "base/search";
 
 export const TEXTS = ["prompt", "completion", "chosen", "rejected"];
 
@@ -9,7 +10,10 @@ export function cellsOf(row) {
   return new Map(Object.entries(row.cells).map(([name, cell]) => [name, cell?.number ? Number(cell.number) : cell]));
 }
 
-const includes = (cell, text) => typeof cell === "string" && cell.toLowerCase().includes(text.toLowerCase());
+export const isReward = (name) => name === "reward" || name.startsWith("rewards/");
+
+const patterns = new Map();
+const includes = (cell, text) => typeof cell === "string" && cached(patterns, text, () => searchPattern(text)).test(cell);
 /** A column of mixed types is text, and its numbers still compare as numbers. */
 const asNumber = (cell) => (cell == null || String(cell).trim() === "" ? NaN : Number(cell));
 const equals = (cell, value) => (typeof cell === "number" ? cell === asNumber(value) : String(cell) === String(value));
@@ -24,14 +28,15 @@ const TESTS = {
   "contains": includes,
   "is none of": (cell, values) => cell != null && !values.includes(String(cell)),
   "is missing": (cell) => cell == null,
-  "is not finite": (cell) => typeof cell === "number" && !Number.isFinite(cell),
+  // A reward that was NaN is stored as missing.
+  "is not finite": (cell, _, name) => (typeof cell === "number" || isReward(name)) && !Number.isFinite(cell),
 };
 
 export function matching(rows, { id, where = [], search, within = [], finding }) {
   return rows.filter((row) => (
     (id == null || row.id === id)
     && (finding == null || row.findings?.includes(finding))
-    && where.every(([name, test, value]) => TESTS[test](row.values.get(name), value))
+    && where.every(([name, test, value]) => TESTS[test](row.values.get(name), value, name))
     && (!search || within.some((name) => includes(row.values.get(name), search)))
   ));
 }

@@ -22,7 +22,7 @@ async function askServer(question, details) {
     details: JSON.stringify(details, (_, value) => value ?? undefined),
   });
   const response = await fetch(`api/${question}?${query}`).catch(() => {
-    throw new Error("The server does not answer. Is metricsbus view still running?");
+    throw new Error("The server does not answer. Has it been stopped?");
   });
   if (!response.ok) throw new Error(await response.text());
   return response.json();

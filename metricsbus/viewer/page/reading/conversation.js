@@ -71,7 +71,7 @@ function turn(message, number, { isOwn, hasFailed, images, search }) {
   const reasoning = [message.reasoning_content, message.thinking].filter(Boolean);
   const kind = hasFailed ? "failed" : isOwn ? "own" : "given";
   return h(`article.turn.${kind}`, { "data-role": message.role },
-    h("div.speaker", {}, h("b", {}, message.role), hasFailed && h("span.verdict.wrong", {}, "error"), h("small", {}, number)),
+    h("div.speaker", {}, h("b", {}, message.role), hasFailed && h("span.outcome.wrong", {}, "error"), h("small", {}, number)),
     h("div.said", {},
       message.name != null && h("div.soft.code", {}, asText(message.name)),
       reasoning.map((text) => h("div.reasoning", {}, h("small", {}, "reasoning"), prose(asText(text), search))),

@@ -4,9 +4,9 @@ import { menu } from "base/controls";
 import { h } from "base/dom";
 import { changed, go, here, link } from "base/route";
 import { PLACES } from "data/examples";
-import { TEXTS } from "data/select";
+import { isReward, TEXTS } from "data/select";
 import { conversation, folded, picture, prose } from "reading/conversation";
-import { isReward, valueOf } from "reading/sheet";
+import { valueOf } from "reading/sheet";
 import { colouredTokens, scaleKey, scoresIn } from "reading/tokens";
 
 const GENERATED = TEXTS.slice(1);

@@ -4,26 +4,25 @@ import { h } from "base/dom";
 import { cellText } from "base/format";
 import { changed, go } from "base/route";
 import { excerpt, hasMatch } from "base/text";
-import { TEXTS } from "data/select";
+import { isReward, TEXTS } from "data/select";
 
 const FIRST = ["step", "split", ...TEXTS, "reward", "margin", "correct", "advantage", "length"];
 const LAST = ["group", "dataset_row", "prompt_id"];
+const UNLISTED = ["evaluation", "rescored_from"];
 const rank = (name) => (FIRST.includes(name) ? FIRST.indexOf(name) : FIRST.length + 1 + LAST.indexOf(name));
-
-export const isReward = (name) => name === "reward" || name.startsWith("rewards/");
 
 /** A number or a short text. NaN and inf stand out, and right and wrong have their colours. */
 export function valueOf(name, cell, search) {
   // TRL makes no difference between the two. One function's None is often meant, so only the total stands out.
   if (cell == null && isReward(name)) return h(`span.${name === "reward" ? "broken" : "soft"}`, {}, "None or NaN");
-  if (name === "correct" && typeof cell === "boolean") return h(`span.verdict.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
+  if (name === "correct" && typeof cell === "boolean") return h(`span.outcome.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
   if (typeof cell === "number") return h(`span.${Number.isFinite(cell) ? "" : "broken"}`, { title: cell }, cellText(cell));
   return excerpt(cellText(cell), search);
 }
 
 export function sheet(table, rows, query, search, linkTo) {
   const columns = table.columns
-    .filter(({ name }) => name !== "evaluation" && (isReward(name) || rows.some((row) => row.cells.has(name))))
+    .filter(({ name }) => !UNLISTED.includes(name) && (isReward(name) || rows.some((row) => row.cells.has(name))))
     .sort((a, b) => rank(a.name) - rank(b.name));
   const isLong = (name) => TEXTS.includes(name) || rows.some((row) => row.cells.get(name)?.length > 40);
   const classes = new Map(columns.map(({ name, kind }) => [name, isLong(name) ? "long" : kind === "text" ? "" : "number"]));

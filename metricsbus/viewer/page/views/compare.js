@@ -1,83 +1,108 @@
-// Two runs, or two steps of one, paired by prompt, with the prompts that flipped side by side.
+// The choice of what to compare: two runs, two steps of one, or two settings with their seeds.
 
-import { card, empty, failure, menu, named, notes } from "base/controls";
-import { h } from "base/dom";
-import { counted, number, signed } from "base/format";
+import { empty, failure, menu, named } from "base/controls";
+import { grouped, h, unique } from "base/dom";
+import { counted, number } from "base/format";
 import { changed, go, link, numberOf } from "base/route";
-import { colour } from "charts/looks";
-import { runs, shownRuns } from "data/runs";
+import { askAhead } from "data/ahead";
+import { tableOf } from "data/examples";
+import { refreshOn, runs, shownRuns } from "data/runs";
 import { ask, isLive } from "data/source";
-import { folded, prose } from "reading/conversation";
+import { difference, flippedPrompts } from "views/difference";
+import { rowsIn } from "views/examples";
+import { newRowsNotice } from "views/news";
+import { rescoredCompletions } from "views/rescored";
 
-const MOST_FLIPPED = 1000;
 const hasExamples = (run) => run.tables.includes("examples");
+const runsOf = (side) => side.map((index) => runs[index]);
+const same = (one, other) => String(one) === String(other);
 
-/** The two runs that a URL names. Without a second run of the same method, the first is compared with itself. */
-export function comparedRuns(params) {
-  const suitable = shownRuns().filter(hasExamples);
-  const a = runs[params.a] ?? suitable[0];
-  return [a, runs[params.b] ?? suitable.find((run) => run !== a && run.method === a.method) ?? a];
+/** A side is a list of run numbers: one run, or the runs that differ only in their seed. */
+const settingsOf = (some) => [...grouped(some.filter(hasExamples), (run) => run.setting).values()].map((seeds) => seeds.map((run) => run.index));
+
+/** Every [A, B] that the page can compare. */
+async function possiblePairs() {
+  if (!isLive) return ask("pairs");
+  const sides = [...settingsOf(runs).filter((side) => side.length > 1), ...runs.filter(hasExamples).map((run) => [run.index])];
+  return sides.flatMap((a) => sides.filter((b) => same(a, b) || !b.some((run) => a.includes(run))).map((b) => [a, b]));
+}
+
+/** The pair that a URL names. By default the first two settings, or else two seeds, or else a run's start and its end. */
+function chosenPair(pairs, params) {
+  const settings = settingsOf(shownRuns());
+  const preferred = [...(settings.length > 1 ? settings : []), ...settings.flat().map((run) => [run])];
+  const rank = (side) => preferred.findIndex((one) => same(one, side));
+  const isShown = (side) => rank(side) >= 0;
+  const ofA = pairs.filter(([a]) => same(a, params.a));
+  const cost = ([a, b]) => [same(a, b) + 2 * (runs[a[0]].method !== runs[b[0]].method), rank(a), rank(b)];
+  const byCost = (one, other) => cost(one).map((part, i) => part - cost(other)[i]).find(Boolean) ?? 0;
+  const candidates = ofA.length ? ofA : pairs.filter(([a]) => isShown(a));
+  return candidates.find(([, b]) => same(b, params.b)) ?? candidates.filter(([, b]) => isShown(b)).sort(byCost)[0] ?? candidates[0];
+}
+
+function questionOf([a, b], choices, params) {
+  const offered = (list, wanted) => list.find((name) => name === wanted);
+  return {
+    a, b,
+    split: offered(choices.splits, params.split) ?? choices.splits[0],
+    metric: offered(choices.metrics, params.metric) ?? choices.metric,
+    step_a: numberOf(params.step_a),
+    step_b: numberOf(params.step_b),
+    limit: numberOf(params.limit),
+  };
+}
+
+export async function prepareComparison() {
+  const pair = isLive && chosenPair(await possiblePairs(), {});
+  const choices = pair && (await askAhead("choices", { a: pair[0], b: pair[1] }));
+  if (!choices) return;
+  askAhead("comparison", questionOf(pair, choices, {}));
+  if (choices.areSameCompletions) askAhead("rescored", { a: pair[0], b: pair[1], split: choices.splits[0] });
 }
 
 export async function compare(params) {
-  const [a, b] = comparedRuns(params);
-  if (!a) return empty("A comparison needs every example, and no shown run has kept them.");
-  const details = { run: a.index, other: b.index, step: numberOf(params.step_a), other_step: numberOf(params.step_b), split: params.split, limit: numberOf(params.limit) };
-  const result = await ask("comparison", details).catch((error) => ({ error }));
-  const [tableA, tableB] = await Promise.all([a, b].map((run) => ask("table", { run: run.index, table: "examples" })));
-  const split = result.split ?? params.split;
+  const pairs = await possiblePairs();
+  const pair = chosenPair(pairs, params);
+  const onNewRun = refreshOn(() => runs.map(hasExamples));
+  if (!pair) return [empty("A comparison needs every example, and no shown run has any so far."), onNewRun];
+  const sides = { a: runsOf(pair[0]), b: runsOf(pair[1]) };
+  const choices = await ask("choices", { a: pair[0], b: pair[1] });
+  const question = questionOf(pair, choices, params);
+  const tables = await Promise.all(unique(pair.flat()).map((run) => tableOf({ run, table: "examples" })));
+  const result = await ask("comparison", question).catch((error) => ({ error }));
+  const hasFailed = Boolean(result.error ?? result.reason);
+  const countIn = (table) => rowsIn(table, { splits: hasFailed ? null : [question.split] }).count;
+  const details = choices.areSameCompletions && question.split
+    ? await rescoredCompletions(sides, question.split, params).catch(failure)
+    : !hasFailed && flippedPrompts(result, sides, params.way ?? "better");
+  return [
+    h("div.tools", {}, menus(pairs, question, choices, tables, result), newRowsNotice(tables, countIn, { atOnce: hasFailed })),
+    result.error ? failure(result.error) : result.reason ? empty(result.reason) : difference(result, sides, choices.metrics),
+    details,
+    onNewRun,
+  ];
+}
 
-  function side(name, run, table) {
-    const choose = (settings) => go(changed({ a: a.index, b: b.index, limit: null, ...settings }));
-    const steps = table.steps.filter((row) => row.split === split).map(({ step }) => [step, number(step)]);
-    return [
-      menu(name.toUpperCase(), runs.filter(hasExamples).map((each) => [each.index, each.name]), run.index, (index) => choose({ [name]: index, step_a: null, step_b: null })),
-      isLive && steps.length > 1 && menu(`Step of ${name.toUpperCase()}`, steps, result[name]?.step ?? params[`step_${name}`], (step) => choose({ [`step_${name}`]: step })),
-    ];
+function menus(pairs, { a, b, split, metric, ...steps }, choices, tables, result) {
+  const label = (side) => runsOf(side).map((run) => run.name).join(", ") + (side.length > 1 ? ` (${counted(side.length, "seed")})` : "");
+  const entries = (sides) => [...new Map(sides.map((side) => [String(side), label(side)]))];
+  const chooseSides = (sides) => go(link("compare", { a: String(a), b: String(b), split, metric, ...sides }));
+  const choose = (settings) => go(changed({ a: String(a), b: String(b), limit: null, offset: null, ...settings }));
+
+  function stepMenu(name, side) {
+    const own = tables.filter((table) => side.includes(table.run.index));
+    const [first, ...others] = own.map((table) => new Set(table.steps.filter((row) => row.split === split).map((row) => row.step)));
+    const common = [...first].filter((step) => others.every((other) => other.has(step)));
+    const chosen = result[name]?.step ?? steps[`step_${name}`] ?? common.at(-1);
+    const listed = unique([...common, chosen]).sort((one, other) => one - other);
+    return isLive && listed.length > 1 && menu(`Step of ${name.toUpperCase()}`, listed.map((step) => [step, number(step)]), chosen, (step) => choose({ [`step_${name}`]: step }));
   }
-  const splits = tableA.splits.filter((name) => tableB.splits.includes(name));
   return [
-    h("div.tools", {}, side("a", a, tableA), side("b", b, tableB),
-      isLive && splits.length > 1 && menu("Split", named(splits), split, (name) => go(changed({ split: name, step_a: null, step_b: null })))),
-    result.error ? failure(result.error) : result.reason ? empty(result.reason) : findings(result, { a, b }, params.way ?? "better"),
+    menu("A", entries(pairs.map(([side]) => side)), a, (side) => chooseSides({ a: side })),
+    stepMenu("a", a),
+    menu("B", entries(pairs.filter(([side]) => same(side, a)).map(([, side]) => side)), b, (side) => chooseSides({ b: side })),
+    stepMenu("b", b),
+    choices.splits.length > 1 && menu("Split", named(choices.splits), split, (name) => choose({ split: name, step_a: null, step_b: null })),
+    choices.metrics.length > 0 && menu("Metric", [...(metric ? [] : [["", "choose one"]]), ...named(choices.metrics)], metric ?? "", (name) => choose({ metric: name })),
   ];
-}
-
-function findings(result, sides, way) {
-  const sideName = (name) => `${name.toUpperCase()}: ${sides[name].name}, step ${number(result[name].step)}`;
-  const tile = (label, value, detail) => h("div.card.tile", {}, h("span.soft", {}, label), h("b", {}, value), h("span.soft", {}, detail));
-  const interval = result.low == null ? "" : `95% interval ${signed(result.low)} to ${signed(result.high)}`;
-  const flipped = result.flipped.filter((row) => row.better === (way === "better"));
-  const hasMore = flipped.length < result[way];
-  const more = Math.min(MOST_FLIPPED, flipped.length * 4);
-  const ofSide = (name) => tile(sideName(name), number(result[name].mean), `${result.metric} in ${result.split}${result[name].unmatched ? `; ${counted(result[name].unmatched, "prompt")} unmatched` : ""}`);
-  return [
-    h("div.tiles", {}, ofSide("a"), ofSide("b"), tile(`B minus A, over ${counted(result.prompts, "prompt")}`, signed(result.difference), interval)),
-    notes(result.notes),
-    h("div.pair", {},
-      result.slices.length > 0 && listCard("By slice, largest change first", result.slices.map((row) => (
-        [sliceLink(row.slice, result, sides.b), h(row.moved ? "b" : "span", {}, signed(row.difference)), `${row.stderr == null ? "" : `± ${number(row.stderr, 2)}, `}n = ${number(row.prompts)}`]
-      ))),
-      result.config.length > 0 && listCard("Settings that differ", result.config.map((row) => [row.key, JSON.stringify(row.a), JSON.stringify(row.b)]))),
-    h("div.chips", {}, ["better", "worse"].map((name) => h("a.chip", { "href": changed({ way: name }), "aria-current": name === way && "true" }, h("b", {}, number(result[name])), ` got ${name}`))),
-    flipped.map((row) => flip(row, result, sides, sideName)),
-    hasMore && h("p.more", {}, `These are the ${number(flipped.length)} largest changes. `, isLive && more > flipped.length && h("a", { href: changed({ limit: more }) }, "Show more")),
-  ];
-}
-
-/** In training, each prompt is compared at a step of its own, so the link is to all steps so far. */
-function sliceLink(slice, { split, b: { step } }, run) {
-  const where = [["slice", "=", slice]];
-  return h("a", { href: link("examples", { run: run.index, split, from: split === "train" ? null : step, to: step, where }) }, slice);
-}
-
-const listCard = (title, rows) => card(title, h("div.list", {}, rows.map((cells) => cells.map((cell) => h("span", {}, cell)))));
-
-function flip(row, result, sides, sideName) {
-  const text = (value) => (value == null ? h("span.soft", {}, "No text was kept.") : folded(value, prose(value), null));
-  const answer = (name) => h("article.turn.own", { style: { "--edge": colour(sides[name].index) } }, h("div.said", {},
-    h("a.heading", { href: link("prompt", { run: sides[name].index, id: row.prompt_id, split: result.split, step: result[name].step }) },
-      h("span", {}, sideName(name)), h("b", {}, `mean ${result.metric} ${number(row[name].value)} →`)),
-    text(row[name].answer)));
-  return h("section.flip", {}, h("article.turn.given", {}, h("div.said", {}, text(row.prompt))), h("div.pair", {}, answer("a"), answer("b")));
 }

@@ -5,11 +5,11 @@ import { h } from "base/dom";
 import { counted, number } from "base/format";
 import { changed, go, link } from "base/route";
 import { examples, queryOf, tableOf } from "data/examples";
+import { findingOf, phraseOf } from "data/findings";
 import { withName } from "data/runs";
 import { isLive } from "data/source";
 import { colouring, facts, passage, passagesOf, sideBySide } from "reading/reader";
 import { cautions } from "views/examples";
-import { findingOf, phraseOf } from "views/findings";
 
 export const MOST_SIDE_BY_SIDE = 64;
 /** The most that the server sends at once. */
@@ -24,7 +24,7 @@ addEventListener("keydown", (event) => {
 async function open(params) {
   const table = await tableOf(params);
   const [row] = table.base ? (await examples({ ...table.base, id: params.id ?? "", limit: 1, whole: true })).rows : [];
-  if (!row) throw new Error(isLive ? "The run has no such example. A resume may have set it aside." : "This file does not hold that example.");
+  if (!row) throw new Error(isLive ? "The run has no such example. It may not be written yet, or a resume may have set it aside." : "This file does not hold that example.");
   return { table, row, place: withName(table.run, `${row.cells.get("split")} · step ${number(row.cells.get("step"))}`) };
 }
 

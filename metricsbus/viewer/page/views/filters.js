@@ -3,7 +3,7 @@
 import { menu, named } from "base/controls";
 import { h, unique } from "base/dom";
 import { number, stepsText } from "base/format";
-import { changed, go, link, numberOf } from "base/route";
+import { changed, go, here, link, numberOf } from "base/route";
 import { behind, searchedColumns } from "data/examples";
 import { runs } from "data/runs";
 
@@ -32,7 +32,17 @@ export function filterTools(table, params) {
     menu("In", [["", "any text"], ...named(searchedColumns(table))], params.in ?? "", choose("in")),
     runMenu(table.run, "examples", { ...params, offset: null, upto: null, finding: null }),
     menu("Split", [["", "all"], ...named(unique([...table.splits, params.split].filter(Boolean)))], params.split ?? "", choose("split")),
+    stepField(params),
     table.run.tables.length > 1 && menu("Rows", tables, table.base.table, (name) => go(narrowed({ table: name, finding: null }))));
+}
+
+function stepField({ from, to }) {
+  const onchange = ({ target: { value } }) => {
+    const step = value === "" ? null : Math.round(Number(value));
+    const others = filtersOf(here().params).filter(([name]) => name !== "evaluation");
+    go(narrowed({ from: step, to: step, where: others.length ? others : null }));
+  };
+  return h("label.field", {}, "Step", h("input", { "type": "number", "min": 0, "placeholder": "all", "aria-label": "Step", "value": from === to && from, onchange }));
 }
 
 function newFilter(table, params) {

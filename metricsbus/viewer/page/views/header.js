@@ -9,6 +9,7 @@ import { isLive } from "data/source";
 
 const TABS = { overview: "Overview", curves: "Curves", slices: "Slices", examples: "Examples", prompts: "Prompts", compare: "Compare" };
 const TAB_OF = { example: "examples", group: "examples", prompt: "prompts" };
+const OF_ONE_RUN = ["examples", "prompts"];
 const STATES = { live: ", live", finished: ", finished", stopped: ", stopped early", raised: ", raised an error", dead: ", dead" };
 const connection = h("span.connection", { role: "status" });
 
@@ -34,7 +35,7 @@ export function showHeader() {
   document.title = visible(`${runs.map((run) => run.name).join(", ")} · metricsbus`);
   if (!connection.dataset.state) showConnection(null);
   const tab = ([name, title]) => (
-    h("a", { "href": link(name, { run: params.run }), "aria-current": name === (TAB_OF[view] ?? view) && "page" }, title)
+    h("a", { "href": link(name, { run: OF_ONE_RUN.includes(name) && params.run }), "aria-current": name === (TAB_OF[view] ?? view) && "page" }, title)
   );
   fill(document.querySelector("header"),
     h("h1", {}, "metricsbus"),

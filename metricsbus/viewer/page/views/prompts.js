@@ -7,9 +7,12 @@ import { changed, go, link, numberOf } from "base/route";
 import { excerpt } from "base/text";
 import { whenInView } from "charts/curves";
 import { Plot } from "charts/plot";
-import { chosenRun } from "data/runs";
+import { tableOf } from "data/examples";
+import { chosenRun, refreshOn } from "data/runs";
 import { ask } from "data/source";
+import { rowsIn } from "views/examples";
 import { runMenu } from "views/filters";
+import { newRowsNotice } from "views/news";
 
 /** From never solved to always solved. Orange and blue can be told apart with any kind of colour vision. */
 const [UNSOLVED, HALF, SOLVED] = ["#e5793a", "#e3dcc8", "#2f6fdb"];
@@ -21,8 +24,9 @@ function rateColour(rate) {
 
 export async function prompts(params) {
   const run = chosenRun(params.run, (each) => each.tables.includes("examples"));
-  if (!run.tables.includes("examples")) return [h("div.tools", {}, runMenu(run, "prompts")), empty("The map needs every example. ", run.notes.join(" "))];
-  const { splits } = await ask("table", { run: run.index, table: "examples" });
+  if (!run.tables.includes("examples")) return [h("div.tools", {}, runMenu(run, "prompts")), empty("The map needs every example. ", run.notes.join(" ")), refreshOn()];
+  const table = await tableOf({ run: run.index, table: "examples" });
+  const { splits } = table;
   const base = { run: run.index, split: splits.includes(params.split) ? params.split : splits[0] };
   const map = await ask("prompt_map", base);
   const pageOf = (place) => place - (place % map.page);
@@ -34,7 +38,7 @@ export async function prompts(params) {
     h("div.tools", {}, runMenu(run, "prompts", { split: params.split }), menu("Split", named(splits), base.split, (split) => go(changed({ split, offset: null, pick: null }))),
       h("div.chips", {}, map.statuses.map(({ status, wording, start, count }) => (
         h("a.chip", { "href": pick(start), "data-status": status }, h("b", {}, number(count)), ` ${wording}`)
-      ))), key),
+      ))), newRowsNotice([table], (latest) => rowsIn(latest, { splits: [base.split] }).count, { atOnce: true }), key),
     !map.total ? empty("These examples do not say which prompt they answer.") : h("div.beside.map", {},
       mapCard(base, offset, pick),
       h("section.card.prompt-list", {}, h("div.tools", {}, h("b", {}, "Prompts, by status and solve rate"), pager(offset, map.page, map.total)), list)),

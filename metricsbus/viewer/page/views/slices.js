@@ -8,8 +8,9 @@ import { badges, curvesFigure, lineOf, thinningNotes, whenInView } from "charts/
 import { traceName } from "charts/lines";
 import { colour, dash, sparkline } from "charts/looks";
 import { Plot } from "charts/plot";
+import { splitLegend } from "charts/tally";
 import { sliceFilter } from "data/examples";
-import { runs, shownRuns } from "data/runs";
+import { refreshOn, runs, shownRuns } from "data/runs";
 import { ask } from "data/source";
 import { chartSettings } from "views/curves";
 import { HEADLINES } from "views/overview";
@@ -19,7 +20,9 @@ const importance = ({ key }) => (HEADLINES.includes(key) ? HEADLINES.indexOf(key
 
 export function slices(params) {
   const all = shownRuns().flatMap((run) => run.slices).sort((a, b) => importance(a) - importance(b));
-  if (!all.length) return empty('No slices. MetricsBus(slice_by="column") adds them.');
+  const onNewSlices = refreshOn(() => shownRuns().map((run) => run.slices));
+  const isDue = shownRuns().some((run) => run.sliceBy);
+  if (!all.length) return [empty(isDue ? "No slices have been logged yet." : 'No slices. MetricsBus(slice_by="column") adds them.'), onNewSlices];
   const chart = all.find((each) => titleOf(each) === params.chart) ?? all[0];
   const title = titleOf(chart);
   const splits = unique(all.filter((each) => titleOf(each) === title).flatMap((each) => each.splits));
@@ -28,8 +31,9 @@ export function slices(params) {
 
   const plot = new Plot(`slices ${title} ${split}`, "tall");
   const [marks, remarks, ranking] = [h("span"), h("div"), h("section.card.ranking")];
-  const card = h("article.card.chart", { "data-chart": title }, h("h3", {}, h("span", {}, `${title}: ${split}`), marks), plot.node, remarks);
+  const card = h("article.card.chart", { "data-chart": title }, h("h3", {}, h("span", {}, `${title}: ${split}`), marks), plot.node, ofRuns.length > 1 && keyToRuns(ofRuns), remarks);
   return [
+    onNewSlices,
     h("div.tools", {},
       menu("Key", named(unique(all.map(titleOf))), title, (value) => go(changed({ chart: value }))),
       menu("Split", named(splits), split, (value) => go(changed({ split: value }))),
@@ -44,6 +48,9 @@ export function slices(params) {
     }),
   ];
 }
+
+/** A slice has its colour in every run, and a run has its dashes. */
+const keyToRuns = (ofRuns) => h("div.inline-legend.key-to-runs", {}, splitLegend(ofRuns.map((run, place) => ({ name: run.name, colour: "currentColor", dash: dash(place) }))));
 
 async function linesOf(ofRuns, { key, column }, split) {
   const answers = await Promise.all(ofRuns.map((run) => ask("curves", { run: run.index, key, column })));

@@ -1,21 +1,15 @@
 // Where a step's time goes, and the one change most likely to help.
 
-import { fill, h } from "base/dom";
+import { h } from "base/dom";
 import { number, percent } from "base/format";
 import { link } from "base/route";
 import { colour } from "charts/looks";
-import { follow } from "data/runs";
+import { withFindings } from "data/findings";
 import { cardTitle } from "views/findings";
 
-export function timeCard(run) {
-  const node = h("section.card.time");
-  function update() {
-    node.hidden = !run.time;
-    if (run.time) fill(node, cardTitle(run, `Where the time goes: ${number(run.time.step, 3)} s a step`), breakdown(run.time));
-  }
-  update();
-  return follow(node, update);
-}
+export const timeCard = (run) => withFindings(run, h("section.card.time"), (findings) => (
+  findings?.time && [cardTitle(run, `Where the time goes: ${number(findings.time.step, 3)} s a step`), breakdown(findings.time)]
+));
 
 const duration = (seconds) => (seconds < 0.1 ? `${number(1000 * seconds, 2)} ms` : `${number(seconds, 2)} s`);
 
@@ -33,7 +27,7 @@ function breakdown(time) {
     time.waste != null && `${percent(time.waste)} of generated tokens teach nothing.`,
   ];
   return [
-    h("p.advice", {}, h("b", {}, "Most likely to help. "), time.advice),
+    h("p.advice", {}, time.problem ? `Fix ${time.problem} before you tune for speed.` : [h("b", {}, "Most likely to help. "), time.advice]),
     h("div.stack", {}, parts.map((part) => h("i", { title: part.name, style: { "flex-grow": shareOf(part.seconds), "background": part.colour } }))),
     parts.filter((part) => part.seconds > 0).sort((a, b) => b.seconds - a.seconds).map((part) => [
       row("", `time/${part.name}`, part.name, part.seconds, part.colour),

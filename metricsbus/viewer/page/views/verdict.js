@@ -1,8 +1,11 @@
 // What `check` says of a run: its problems, causes first, or that it found none.
 
+import { failure } from "base/controls";
 import { h } from "base/dom";
 import { number } from "base/format";
 import { link } from "base/route";
+import { problemLink } from "data/examples";
+import { withFindings } from "data/findings";
 import { withName } from "data/runs";
 
 const when = ({ step, until }) => (
@@ -17,10 +20,10 @@ function problemCard(run, problem) {
     h("p", {}, h("b", {}, withName(run, problem.name)), `, ${when(problem)}. ${problem.message}`),
     problem.symptoms.map((symptom) => h("p.soft", {}, `This explains ${symptom.name}, ${when(symptom)}: ${symptom.message}`)),
     h("p", {}, problem.advice, problem.checkpoint && ` Last good checkpoint: step ${number(problem.checkpoint.step)}.`),
-    examples.length > 0 && h("p.links", {}, examples));
+    h("p.links", {}, examples, run.tables.length > 0 && h("a", { href: problemLink(run, problem) }, "All examples of these steps →")));
 }
 
-export function verdictOf(run, { problems, checked, skipped }) {
+function judgement(run, { problems, checked, skipped }) {
   const summary = problems.length ? "What was checked" : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
   return [
     problems.map((problem) => problemCard(run, problem)),
@@ -29,3 +32,8 @@ export function verdictOf(run, { problems, checked, skipped }) {
       skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`))),
   ];
 }
+
+export const verdictOf = (run) => withFindings(run, h("div.verdict"), (findings) => {
+  if (!findings) return h("p.checked", {}, withName(run, "Checking the run…"));
+  return findings.error ? failure(new Error(withName(run, findings.error))) : judgement(run, findings.check);
+});
