@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 WORKERS ?= 2
+# Checks the page's JavaScript and CSS. Only `make lint` and `make format` need Node.
+BIOME ?= npx --yes @biomejs/biome@2.6.12
 
 .PHONY: demo test test-slow test-oldest test-trl test-old-trl test-gpu lint format benchmark
 
@@ -42,10 +44,12 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIOME) ci --error-on-warnings
 
 format: $(VENV)/ready
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIOME) check --write
 
 benchmark: $(VENV)/ready
 	$(BIN)/python -m tests.benchmarks

@@ -42,9 +42,11 @@ class TableWriter:
         self._awaited: Future[Any] | None = None
 
     def add(self, entry: Entry, log: int) -> None:
+        if not entry.samples:
+            return
         if len(self._jobs) >= MAX_QUEUED:
             self.backlog.count_lost(log, "writing could not keep up with training")
-        elif entry.samples:
+        else:
             # A sink gets the same rows, and may change them.
             self._submit(partial(self._write, replace(entry, samples=list(map(dict, entry.samples))), log))
 

@@ -26,10 +26,7 @@ _explaining = threading.Lock()
 def findings_of(folder: Path) -> dict[str, Any]:
     result = explain(folder)
     pairs, timing = result["pairs"] or {}, result["time"]
-    if pairs:
-        paid, penalised, folded = [*result["patterns"], *pairs["rejected_patterns"]], [], []
-    else:
-        paid, penalised, folded = paid_of(result)
+    paid, penalised, folded = ([*result["patterns"], *pairs["rejected_patterns"]], [], []) if pairs else paid_of(result)
     changes, folded_changes = changes_of(result)
     return {
         **{name: result[name] for name in ("step", "rewards", "wrong_over_right", "searched")},

@@ -19,9 +19,9 @@ def shared_ids(a: ExamplesTable, b: ExamplesTable) -> tuple[str, str] | None:
     if a is b:
         return None
     for columns in (("example_id", _ORIGINAL), (_ORIGINAL, "example_id"), (_ORIGINAL, _ORIGINAL)):
-        if all(column != _ORIGINAL or _is_rescored(table) for table, column in zip((a, b), columns, strict=True)):
-            if _attempts(a, columns[0]) & _attempts(b, columns[1]):
-                return columns
+        have_them = all(name != _ORIGINAL or _is_rescored(table) for table, name in zip((a, b), columns, strict=True))
+        if have_them and _attempts(a, columns[0]) & _attempts(b, columns[1]):
+            return columns
     return None
 
 

@@ -50,6 +50,15 @@ def follow(page, locator):
     return settle(page)
 
 
+def choose(page, menu, entry):
+    page.get_by_role("combobox", name=menu, exact=True).select_option(label=entry)
+    return settle(page)
+
+
+def options(page, menu):
+    return page.get_by_role("combobox", name=menu, exact=True).locator("option").all_text_contents()
+
+
 def card(page, chart):
     node = page.locator(f'[data-chart="{chart}"]')
     node.scroll_into_view_if_needed()

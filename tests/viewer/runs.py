@@ -110,7 +110,7 @@ def _log(step, split, examples):
     }
 
 
-def grpo(folder, seed=0, steps=16, slices=3, skill=0.4, alerts=None):
+def grpo(folder, seed=0, steps=16, slices=3, skill=0.4, alerts=None, **args):
     """Writes a run that logs every 4th step, and returns its examples. ``alerts`` are by step."""
     examples, logs = rollouts(seed, steps, slices, skill), defaultdict(list)
     for one in examples:
@@ -122,7 +122,7 @@ def grpo(folder, seed=0, steps=16, slices=3, skill=0.4, alerts=None):
         "method": "grpo",
         "slice_by": "source",
         "reward_weights": {"right": 1.0, "style": 0.5},
-        "args": {"seed": seed},
+        "args": {"seed": seed, **args},
     }
     record(folder, entries, examples, **config)
     return examples

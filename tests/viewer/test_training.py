@@ -1,6 +1,8 @@
 """The viewer on real runs: while one trains, after its rewards have broken, and with preference pairs."""
 
+import json
 import math
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -72,6 +74,54 @@ def test_the_page_follows_a_run_and_keeps_the_readers_place(visit, url_of, tmp_p
     assert column(page, "step") == list("665544332211")
 
 
+def test_each_view_fills_when_its_data_comes_and_says_why_it_is_empty(browser, visit, url_of, tmp_path):
+    filled = {
+        "examples?split=train&from=2&to=2": ".sheet",
+        "prompts": "a.prompt",
+        "compare": ".tile",
+        "slices": ".ranking a",
+        "overview": ".chart[data-drawn]",
+    }
+    run, killed, tabs = tmp_path / "run", tmp_path / "killed", {view: browser.new_page() for view in filled}
+
+    def open_every_view():
+        url = url_of("server", run)
+        for view, tab in tabs.items():
+            tab.goto(f"{url}#{view}")
+            expect(settle(tab).locator(".empty")).to_be_visible()
+
+    def click_the_newest_point():
+        page = tabs["overview"]
+        expect(page.locator('[data-chart="reward"] .legend b')).to_have_text("5.25")
+        click_at(page, marker(page, "reward", 0, -1))
+        expect(page.locator(".empty")).to_contain_text("The run has not yet written its examples past step 4.")
+        shutil.copytree(run / "metricsbus", killed / "metricsbus")
+
+    def see_them_filled():
+        for view, part in filled.items():
+            expect(tabs[view].locator(part).first).to_be_visible()
+
+    settings = {"max_steps": 6, "logging_steps": 1, "save_strategy": "steps", "save_steps": 4}
+    trainer = stock.grpo(run, {"slice_by": "source"}, by_step, **settings)
+    actions = {0: open_every_view, 4: see_them_filled, 5: click_the_newest_point}
+    trainer.add_callback(BeforeSteps(actions))
+    trainer.train()
+    assert not actions
+    expect(tabs["overview"].locator(".sheet tbody tr")).to_have_count(2)
+    assert column(tabs["overview"], "step") == ["5", "5"]
+    for tab in tabs.values():
+        tab.close()
+
+    for heartbeat in (killed / "metricsbus").rglob("*heartbeat*"):
+        heartbeat.write_text(json.dumps(json.loads(heartbeat.read_text()) | {"time": 0}))
+    for source in pages.SOURCES:
+        page = visit(url_of(source, killed))
+        expect(page.locator("header .runs small")).to_have_text("step 5, dead")
+        click_at(page, marker(page, "reward", 0, -1))
+        expect(page.locator(".empty")).to_contain_text("The run died before it wrote its examples past step 4.")
+        assert column(follow(page, page.get_by_role("link", name="See the sampled rows")), "step") == ["5", "5"]
+
+
 @pytest.fixture(scope="module")
 def broken(tmp_path_factory):
     def breaks(trainer_state, **given):
@@ -114,3 +164,16 @@ def test_a_pair_is_solved_when_its_margin_is_positive(visit, url_of, source, pai
     assert {prompt: max(rate or 0 for rate in row) for prompt, row in zip(prompts, rates, strict=True)} == won
     follow(page, page.locator(".prompt").first)
     assert traces(page, "right") == [[examples.step[examples.prompt == prompts[0]].tolist(), [1]]]
+
+
+def test_a_pair_that_training_saw_twice_has_its_own_token_colours_each_time(visit, url_of, tmp_path):
+    settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "logging_steps": 100, "learning_rate": 0.01}
+    stock.dpo(tmp_path, {"samples": 64}, **settings).train()
+    examples, url = load_run(tmp_path, "examples"), url_of("server", tmp_path)
+    twice = examples[examples.prompt_id == examples.prompt_id.iloc[0]]
+    assert len(twice) == twice.chosen_reward.round(2).nunique() == 2
+    for pair in twice.itertuples():
+        page = visit(url, f"example?id={pair.example_id}")
+        titles = page.locator('[data-column="chosen"] .tokens > span').evaluate_all("all => all.map((one) => one.title)")
+        log_ratio = sum(float(title.rpartition("log-ratio ")[2]) for title in titles)
+        assert 0.1 * log_ratio == pytest.approx(pair.chosen_reward, abs=0.002)

@@ -118,10 +118,11 @@ def _patterns(result: Result) -> Iterator[str]:
     )
     scope += "" if searched["split"] == "train" else f", {safe(searched['split'])}"
     yield f"{'What separates chosen from rejected' if pairs else 'What is paid for'} ({scope})"
+    folded: list[Result] = []
     if pairs:
         chosen, rejected, per_side = result["patterns"], pairs["rejected_patterns"], _SHOWN_FINDINGS - 1
         first = [*chosen[:per_side], *rejected[:per_side]]
-        shown, folded, most = [*first, *chosen[per_side:], *rejected[per_side:]], [], len(first)
+        shown, most = [*first, *chosen[per_side:], *rejected[per_side:]], len(first)
     else:
         (shown, _, folded), most = paid_of(result), _SHOWN_FINDINGS
     yield from _listed(shown, most)

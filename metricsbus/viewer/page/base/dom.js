@@ -7,7 +7,7 @@ export function h(selector, attributes = {}, ...children) {
   node.classList.add(...classes.filter(Boolean));
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node[name] = value;
-    else if (name === "style") Object.entries(value).forEach((rule) => node.style.setProperty(...rule));
+    else if (name === "style") for (const rule of Object.entries(value)) node.style.setProperty(...rule);
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
   }
   return fill(node, children);
@@ -34,7 +34,7 @@ export function svg(tag, attributes, ...children) {
 
 /** Spells out control codes, direction overrides and lone surrogates, as the other outputs do. */
 export function visible(text) {
-  return text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]/gu, (mark) => {
+  return text.replace(/(?![\t\n])[\p{Cc}\u202a-\u202e\u2066-\u2069\ud800-\udfff]/gu, (mark) => {
     const code = mark.charCodeAt(0).toString(16);
     return mark === "\r" ? "\\r" : code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
   });

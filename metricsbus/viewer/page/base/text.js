@@ -21,7 +21,11 @@ export function markedPieces(pieces, search) {
   return pieces.map((piece) => {
     const end = position + piece.length;
     const parts = [];
-    const takeUpTo = (stop) => whole.slice(position, (position = Math.max(position, Math.min(stop, end))));
+    const takeUpTo = (stop) => {
+      const from = position;
+      position = Math.max(from, Math.min(stop, end));
+      return whole.slice(from, position);
+    };
     while (next < matches.length && matches[next][0] < end) {
       const [start, stop] = matches[next];
       parts.push(takeUpTo(start), h("mark", {}, takeUpTo(stop)));
@@ -37,7 +41,7 @@ export const marked = (text, search) => markedPieces([text], search)[0];
 /** A few lines of a text: those around its first match, or else its two ends, where questions and answers are. */
 export function excerpt(whole, search, size = 200) {
   // A system message is mostly the same in every row.
-  const text = hasMatch(whole, search) ? whole : whole.replace(/^system: [^]*?\n(?=user: )/, "… ");
+  const text = hasMatch(whole, search) ? whole : whole.replace(/^system: .*?\n(?=user: )/s, "… ");
   if (text.length <= size) return marked(text, search);
   const [match] = matchesIn(text, search);
   if (!match) return [text.slice(0, edge(text, size * 0.4, -1)), h("span.soft", {}, " … "), text.slice(edge(text, text.length - size * 0.6, 1))];

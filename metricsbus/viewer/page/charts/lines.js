@@ -88,7 +88,7 @@ function alertAt(pointer, alerts) {
 
 function pointAt(pointer, lines) {
   let best = null;
-  lines.forEach((line, lineIndex) => line.x.forEach((step, index) => {
+  for (const [lineIndex, line] of lines.entries()) { for (const [index, step] of line.x.entries()) {
     const left = pointer.leftOf(step);
     const top = line.y[index] === null ? pointer.height * (1 - GAP_HEIGHT) : pointer.topOf(line.y[index]);
     const isInView = left >= 0 && left <= pointer.width && top >= 0 && top <= pointer.height;
@@ -96,7 +96,7 @@ function pointAt(pointer, lines) {
     const headStart = Math.min(MOST_HEAD_START, pointer.width / line.x.length / 2);
     const distance = Math.hypot(left - pointer.left, top - pointer.top) - headStart;
     if (isInView && (!best || distance < best.distance)) best = { distance, line, lineIndex, index, ring: [left, top] };
-  }));
+  }}
   if (!best) return null;
   return {
     ring: best.ring,

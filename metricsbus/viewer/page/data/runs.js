@@ -24,7 +24,9 @@ export async function readRuns() {
   const stamps = await ask("runs");
   const due = stamps.flatMap((stamp, index) => (runs[index]?.stamp === stamp ? [] : [index]));
   const summaries = await Promise.all(due.map((run) => ask("summary", { run })));
-  due.forEach((index, i) => (runs[index] = Object.assign(runs[index] ?? {}, summaries[i], { index, stamp: stamps[index] })));
+  for (const [i, index] of due.entries()) {
+runs[index] = Object.assign(runs[index] ?? {}, summaries[i], { index, stamp: stamps[index] });
+}
   return due.length > 0;
 }
 

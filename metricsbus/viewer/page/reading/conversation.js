@@ -23,7 +23,7 @@ export function prose(text, search, spans = []) {
   const edges = [0, ...spans.flat(), characters.length];
   const stretches = spans.length ? edges.slice(1).map((end, i) => characters.slice(edges[i], end).join("")) : [text];
   const pieces = stretches.flatMap((stretch, i) => (
-    i % 2 ? [[stretch, "environment"]] : stretch.split(/(<think>[^]*?(?:<\/think>|$))/).map((part, j) => [part, j % 2 ? "reasoning" : ""])
+    i % 2 ? [[stretch, "environment"]] : stretch.split(/(<think>.*?(?:<\/think>|$))/s).map((part, j) => [part, j % 2 ? "reasoning" : ""])
   ));
   const parts = markedPieces(pieces.map(([piece]) => piece), search);
   return h("div.prose", {}, pieces.map(([, kind], i) => (kind ? h(`span.${kind}`, {}, parts[i]) : parts[i])));

@@ -6,7 +6,7 @@ import { changed, go, here, link } from "base/route";
 import { PLACES } from "data/examples";
 import { isReward, TEXTS } from "data/select";
 import { conversation, folded, picture, prose } from "reading/conversation";
-import { valueOf } from "reading/sheet";
+import { shownValue } from "reading/sheet";
 import { colouredTokens, scaleKey, scoresIn } from "reading/tokens";
 
 const GENERATED = TEXTS.slice(1);
@@ -26,7 +26,7 @@ export function facts(table, row, search, isWanted = () => true) {
   const isFact = (name) => (row.cells.has(name) ? !isPassage(row, name) && !PLACES.includes(name) : isReward(name));
   const names = table.columns.map(({ name }) => name).filter((name) => isFact(name) && isWanted(name));
   names.sort((a, b) => LEADING.includes(b) - LEADING.includes(a));
-  return h("dl.facts", {}, names.map((name) => h("div", {}, h("dt", {}, name), h("dd", {}, valueOf(name, row.cells.get(name), search)))));
+  return h("dl.facts", {}, names.map((name) => h("div", {}, h("dt", {}, name), h("dd", {}, shownValue(name, row.cells.get(name), search)))));
 }
 
 /** The score that colours some rows' tokens, if any, and the control that chooses it. */

@@ -12,7 +12,7 @@ const UNLISTED = ["evaluation", "rescored_from"];
 const rank = (name) => (FIRST.includes(name) ? FIRST.indexOf(name) : FIRST.length + 1 + LAST.indexOf(name));
 
 /** A number or a short text. NaN and inf stand out, and right and wrong have their colours. */
-export function valueOf(name, cell, search) {
+export function shownValue(name, cell, search) {
   // TRL makes no difference between the two. One function's None is often meant, so only the total stands out.
   if (cell == null && isReward(name)) return h(`span.${name === "reward" ? "broken" : "soft"}`, {}, "None or NaN");
   if (name === "correct" && typeof cell === "boolean") return h(`span.outcome.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
@@ -37,7 +37,7 @@ export function sheet(table, rows, query, search, linkTo) {
     const value = row.cells.get(name);
     const shownSearch = search && typeof value === "string" && hasMatch(value, search) && query.within.includes(name) ? search : null;
     if (name === "step") return h("td.number", {}, h("a", { href, "aria-label": "Open this row" }, cellText(value)));
-    return h(`td.${classes.get(name)}`, {}, h("div", {}, valueOf(name, value, shownSearch)));
+    return h(`td.${classes.get(name)}`, {}, h("div", {}, shownValue(name, value, shownSearch)));
   }
 
   return h("div.sheet", {}, h("table", {},
