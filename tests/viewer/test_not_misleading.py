@@ -15,7 +15,7 @@ from tests.viewer.runs import exact, example, grpo, record
 
 pytestmark = pytest.mark.slow
 
-ARGUMENTS = '{"flights":[{"number":"HAT136","seats":[1,2]}],"city":"Montr\\u00e9al","note":"one\\ntwo"}'
+ARGUMENTS = '{"flights":[{"number":"HAT136","seats":[1,2]}],"city":"Montr\\u00e9al","note":"window\\naisle"}'
 
 
 def sick(folder):
@@ -139,7 +139,7 @@ def test_a_search_finds_a_tools_json_as_it_is_copied_from_the_page(visit, url):
     follow(page, page.get_by_role("link", name="Open this row"))
     fields = page.locator(".call dl")
     copied = [*fields.locator("dd").all_inner_texts(), fields.inner_text(), ARGUMENTS]
-    assert copied[:3] == ['[{"number": "HAT136", "seats": [1, 2]}]', "Montréal", "one\ntwo"]
+    assert copied[:3] == ['[{"number": "HAT136", "seats": [1, 2]}]', "Montréal", "window\naisle"]
     for text in copied:
         search(visit(url, "examples?run=0"), text.replace("\n", " "))  # as a browser pastes it
         assert total(page) == "1 example" and page.locator(".sheet mark").count(), text

@@ -174,6 +174,6 @@ def test_a_pair_that_training_saw_twice_has_its_own_token_colours_each_time(visi
     assert len(twice) == twice.chosen_reward.round(2).nunique() == 2
     for pair in twice.itertuples():
         page = visit(url, f"example?id={pair.example_id}")
-        titles = page.locator('[data-column="chosen"] .tokens > span').evaluate_all("all => all.map((one) => one.title)")
+        titles = [token.get_attribute("title") for token in page.locator('[data-column="chosen"] .tokens > span').all()]
         log_ratio = sum(float(title.rpartition("log-ratio ")[2]) for title in titles)
         assert 0.1 * log_ratio == pytest.approx(pair.chosen_reward, abs=0.002)

@@ -7,12 +7,14 @@ export function number(value, digits = 4) {
   if (!Number.isFinite(value)) return value > 0 ? "inf" : "-inf";
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-4 || size >= 1e21)) return value.toExponential(digits - 2);
-  const precision = size >= 100 ? { maximumFractionDigits: Math.max(2, digits - 3) } : { maximumSignificantDigits: digits };
+  const precision =
+    size >= 100 ? { maximumFractionDigits: Math.max(2, digits - 3) } : { maximumSignificantDigits: digits };
   return (value + 0).toLocaleString("en-US", precision);
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value, 3);
-export const percent = (share) => `${(share * 100 + 0).toLocaleString("en-US", { maximumSignificantDigits: Math.abs(share) < 0.995 ? 2 : 3 })}%`;
+export const percent = (share) =>
+  `${(share * 100 + 0).toLocaleString("en-US", { maximumSignificantDigits: Math.abs(share) < 0.995 ? 2 : 3 })}%`;
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const cellText = (cell) => (cell == null ? "" : typeof cell === "number" ? number(cell, 5) : String(cell));
 

@@ -9,7 +9,9 @@ export const literal = (text) => text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
 /** A character as a JSON string has it, in ASCII. */
 function escaped(character) {
   const hex = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return JSON.stringify(character).slice(1, -1).replace(/[^ -~]/g, hex);
+  return JSON.stringify(character)
+    .slice(1, -1)
+    .replace(/[^ -~]/g, hex);
 }
 
 function spelled(text) {

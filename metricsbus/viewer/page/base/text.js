@@ -44,7 +44,12 @@ export function excerpt(whole, search, size = 200) {
   const text = hasMatch(whole, search) ? whole : whole.replace(/^system: .*?\n(?=user: )/s, "… ");
   if (text.length <= size) return marked(text, search);
   const [match] = matchesIn(text, search);
-  if (!match) return [text.slice(0, edge(text, size * 0.4, -1)), h("span.soft", {}, " … "), text.slice(edge(text, text.length - size * 0.6, 1))];
+  if (!match)
+    return [
+      text.slice(0, edge(text, size * 0.4, -1)),
+      h("span.soft", {}, " … "),
+      text.slice(edge(text, text.length - size * 0.6, 1)),
+    ];
   const start = edge(text, Math.max(0, match[0] - size / 4), -1);
   const stop = edge(text, Math.max(start + size, match[1]), 1);
   return [start > 0 && "…", marked(text.slice(start, stop), search), stop < text.length && "…"];
@@ -53,5 +58,9 @@ export function excerpt(whole, search, size = 200) {
 /** A place to cut at or just past `index`, in the direction `way`: between words if it can, and never within a character. */
 function edge(text, index, way) {
   const near = Array.from({ length: 12 }, (_, i) => Math.round(index) + way * i);
-  return near.find((at) => at === 0 || /\s/.test(text[at] ?? " ")) ?? near.find((at) => !/[\udc00-\udfff]/.test(text[at])) ?? near[0];
+  return (
+    near.find((at) => at === 0 || /\s/.test(text[at] ?? " ")) ??
+    near.find((at) => !/[\udc00-\udfff]/.test(text[at])) ??
+    near[0]
+  );
 }

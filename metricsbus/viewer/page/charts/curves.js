@@ -37,12 +37,19 @@ export function lineOf(run, series, where = []) {
 
 export function curvesFigure(lines, ofRuns, yaxis = {}) {
   const alerts = ofRuns.flatMap((run) => [
-    ...problemsOf(run).map((problem) => (
-      { step: problem.step, until: problem.until ?? run.lastStep, name: withName(run, problem.name), message: problem.message, href: problemLink(run, problem) }
-    )),
-    ...alertsOf(run).map((alert) => (
-      { step: alert.logged, name: withName(run, alert.name), message: alert.message, href: alertLink(run, alert) }
-    )),
+    ...problemsOf(run).map((problem) => ({
+      step: problem.step,
+      until: problem.until ?? run.lastStep,
+      name: withName(run, problem.name),
+      message: problem.message,
+      href: problemLink(run, problem),
+    })),
+    ...alertsOf(run).map((alert) => ({
+      step: alert.logged,
+      name: withName(run, alert.name),
+      message: alert.message,
+      href: alertLink(run, alert),
+    })),
   ]);
   const { counts, smooth } = here().params;
   return linesFigure(lines, { alerts, yaxis, smoothing: counts ? 0 : Number(smooth ?? 0) });
@@ -58,23 +65,26 @@ export const thinningNotes = (lines) => notes(unique(lines.flatMap((line) => lin
 async function linesOf(run, key) {
   const splits = unique(["train", ...runs.flatMap((each) => each.charts.flatMap((chart) => chart.splits))]);
   const found = await ask("curves", { run: run.index, key });
-  return found.toSorted((a, b) => splits.indexOf(a.split) - splits.indexOf(b.split)).map((series) => {
-    const split = splits.indexOf(series.split);
-    const [colourIndex, dashIndex] = runs.length > 1 ? [run.index, split] : [split, 0];
-    return {
-      ...lineOf(run, series),
-      name: withName(run, series.stock ? `${series.split} · stock` : series.split),
-      colour: colour(colourIndex),
-      dash: series.stock ? STOCK_DASH : dash(dashIndex),
-    };
-  });
+  return found
+    .toSorted((a, b) => splits.indexOf(a.split) - splits.indexOf(b.split))
+    .map((series) => {
+      const split = splits.indexOf(series.split);
+      const [colourIndex, dashIndex] = runs.length > 1 ? [run.index, split] : [split, 0];
+      return {
+        ...lineOf(run, series),
+        name: withName(run, series.stock ? `${series.split} · stock` : series.split),
+        colour: colour(colourIndex),
+        dash: series.stock ? STOCK_DASH : dash(dashIndex),
+      };
+    });
 }
 
 /** A line's last value, with its step if the run has gone further. A key that is no longer logged has none. */
 function latestValue({ run, split, x, y, n }) {
   const [step, count] = [x.at(-1), n.at(-1)];
   const lastLog = split === "train" ? run.windowEnds.at(-1) : run.lastEvaluations[split];
-  if (step < lastLog || (step === 0 && run.lastStep > 0)) return [h("b"), h("span", {}, `no value after step ${number(step)}`)];
+  if (step < lastLog || (step === 0 && run.lastStep > 0))
+    return [h("b"), h("span", {}, `no value after step ${number(step)}`)];
   const details = [step < run.lastStep && `step ${number(step)}`, count !== null && `n = ${number(count)}`];
   return [h("b", {}, number(y.at(-1))), h("span", {}, details.filter(Boolean).join(", "))];
 }
@@ -84,23 +94,41 @@ export function curveCard(key) {
   const id = `${here().view} ${key}`;
   const [plot, off] = [new Plot(id), cached(switchedOff, id, () => new Set())];
   const [marks, legend, remarks] = [h("span"), h("div.legend"), h("div")];
-  const node = h("article.card.chart", { "data-chart": key }, h("h3", {}, h("span", {}, key), marks), plot.node, legend, remarks);
+  const node = h(
+    "article.card.chart",
+    { "data-chart": key },
+    h("h3", {}, h("span", {}, key), marks),
+    plot.node,
+    legend,
+    remarks,
+  );
 
   function draw(lines, ofRuns) {
     const drawn = lines.filter((line) => !off.has(line.name));
     plot.node.classList.toggle("crowded", lines.length > 8);
     fill(marks, badges(lines));
     fill(remarks, thinningNotes(lines));
-    fill(legend, lines.map((line) => h("button", {
-      "title": `At step ${line.x.at(-1)}. Click to hide or show.`,
-      "aria-pressed": String(!off.has(line.name)),
-      "onmouseenter": () => plot.emphasise(traceName(drawn.indexOf(line))),
-      "onmouseleave": () => plot.emphasise(null),
-      "onclick": () => {
-        if (!off.delete(line.name)) off.add(line.name);
-        draw(lines, ofRuns);
-      },
-    }, stroke(line), h("span", {}, line.name), latestValue(line))));
+    fill(
+      legend,
+      lines.map((line) =>
+        h(
+          "button",
+          {
+            title: `At step ${line.x.at(-1)}. Click to hide or show.`,
+            "aria-pressed": String(!off.has(line.name)),
+            onmouseenter: () => plot.emphasise(traceName(drawn.indexOf(line))),
+            onmouseleave: () => plot.emphasise(null),
+            onclick: () => {
+              if (!off.delete(line.name)) off.add(line.name);
+              draw(lines, ofRuns);
+            },
+          },
+          stroke(line),
+          h("span", {}, line.name),
+          latestValue(line),
+        ),
+      ),
+    );
     return plot.show(curvesFigure(drawn, ofRuns));
   }
 

@@ -12,12 +12,17 @@ import { withName } from "data/runs";
 import { ask } from "data/source";
 
 /** The column of the examples that each built-in histogram counts. */
-const COLUMNS = new Map([["hist/reward", "reward"], ["hist/advantage", "advantage"], ["hist/length", "length"], ["pairs/margin", "margin"]]);
+const COLUMNS = new Map([
+  ["hist/reward", "reward"],
+  ["hist/advantage", "advantage"],
+  ["hist/length", "length"],
+  ["pairs/margin", "margin"],
+]);
 
 export function histogramCard(run, key, split) {
   const plot = new Plot(`histogram ${run.index} ${split} ${key}`);
   const [caption, remarks] = [h("span.soft"), h("div")];
-  const slider = h("input", { "type": "range", "min": 0, "aria-label": `Step of ${key}`, "oninput": () => draw(true) });
+  const slider = h("input", { type: "range", min: 0, "aria-label": `Step of ${key}`, oninput: () => draw(true) });
   let [logs, chosenStep] = [[], null];
 
   function draw(byReader) {
@@ -25,14 +30,22 @@ export function histogramCard(run, key, split) {
     if (byReader) chosenStep = log === logs.at(-1) ? null : log.step;
     fill(caption, `Step ${number(log.step)}`, log !== logs[0] && `, over step ${number(logs[0].step)} in grey`);
     return plot.show({
-      traces: [log !== logs[0] && bars(logs[0], "rgba(128, 138, 158, 0.3)"), bars(log, colour(run.index))].filter(Boolean),
+      traces: [log !== logs[0] && bars(logs[0], "rgba(128, 138, 158, 0.3)"), bars(log, colour(run.index))].filter(
+        Boolean,
+      ),
       layout: { barmode: "overlay", yaxis: { tickformat: ".0%" } },
       targetAt: (pointer) => binAt(pointer, run, key, split, log),
     });
   }
 
-  const node = h("article.card.chart", { "data-histogram": key },
-    h("h3", {}, h("span", {}, key), h("span.soft", {}, withName(run, split))), plot.node, h("div.slider", {}, slider, caption), remarks);
+  const node = h(
+    "article.card.chart",
+    { "data-histogram": key },
+    h("h3", {}, h("span", {}, key), h("span.soft", {}, withName(run, split))),
+    plot.node,
+    h("div.slider", {}, slider, caption),
+    remarks,
+  );
   return whenInView(node, async () => {
     const answer = await ask("histograms", { run: run.index, key, split });
     logs = answer.logs;
@@ -69,7 +82,10 @@ function binAt(pointer, run, key, split, log) {
   const share = counts[bin] / total(log);
   return {
     ring: [pointer.leftOf((edges[bin] + edges[bin + 1]) / 2), pointer.topOf(share)],
-    tip: [h("h4", {}, `${number(edges[bin])} to ${number(edges[bin + 1])}`), h("p", {}, `${number(counts[bin])} (${percent(share)})`)],
+    tip: [
+      h("h4", {}, `${number(edges[bin])} to ${number(edges[bin + 1])}`),
+      h("p", {}, `${number(counts[bin])} (${percent(share)})`),
+    ],
     href: link("examples", behind(run, split, log.step, column ? where.filter(Boolean) : [])),
   };
 }

@@ -19,9 +19,16 @@ export function linesFigure(lines, { alerts = [], smoothing = 0, yaxis = {} } = 
   const steps = [...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...alerts.map((alert) => alert.step)];
   const [first, last] = steps.length ? [Math.min(...steps), Math.max(...steps)] : [0, 1];
   const padding = (last - first) * 0.03 || 1;
-  const alertMarks = marks(alerts.map((alert) => alert.step), ALERT_HEIGHT, { symbol: "triangle-down", size: 9, color: ALARM });
+  const alertMarks = marks(
+    alerts.map((alert) => alert.step),
+    ALERT_HEIGHT,
+    { symbol: "triangle-down", size: 9, color: ALARM },
+  );
   return {
-    traces: [...lines.flatMap((line, index) => tracesOf(line, traceName(index), smoothing, lines.length > MOST_BOLD_LINES)), ...(alerts.length ? [alertMarks] : [])],
+    traces: [
+      ...lines.flatMap((line, index) => tracesOf(line, traceName(index), smoothing, lines.length > MOST_BOLD_LINES)),
+      ...(alerts.length ? [alertMarks] : []),
+    ],
     layout: {
       // The range is given so that a gap at the end of a line stays in view.
       xaxis: { range: [first - padding, last + padding], ...(last - first < 7 && { dtick: 1 }) },
@@ -35,37 +42,84 @@ export function linesFigure(lines, { alerts = [], smoothing = 0, yaxis = {} } = 
 
 function shapeOf({ step, until }) {
   const whole = { x0: step, yref: "paper", y0: 0, y1: 1 };
-  if (until > step) return { ...whole, type: "rect", x1: until, fillcolor: ALARM, opacity: 0.09, layer: "below", line: { width: 0 } };
+  if (until > step)
+    return { ...whole, type: "rect", x1: until, fillcolor: ALARM, opacity: 0.09, layer: "below", line: { width: 0 } };
   return { ...whole, type: "line", x1: step, line: { color: ALARM, width: 1, dash: "dot" } };
 }
 
 export const traceName = (index) => `line${index}x`;
 
-const marks = (x, height, marker) => ({ type: "scatter", mode: "markers", x, y: x.map(() => height), yaxis: "y2", marker });
+const marks = (x, height, marker) => ({
+  type: "scatter",
+  mode: "markers",
+  x,
+  y: x.map(() => height),
+  yaxis: "y2",
+  marker,
+});
 
 function tracesOf(line, uid, smoothing, isCrowded) {
   const { x, y } = line;
   const isSmoothed = smoothing > 0 && y.length > 20;
   const isShort = y.length <= 40;
-  const look = { color: line.colour, dash: line.dash.replace(/\d+/g, "$&px") || "solid", width: y.length > 500 || isCrowded ? 1.1 : 1.8 };
+  const look = {
+    color: line.colour,
+    dash: line.dash.replace(/\d+/g, "$&px") || "solid",
+    width: y.length > 500 || isCrowded ? 1.1 : 1.8,
+  };
   const marker = { size: isCrowded ? 3.5 : 5, color: line.colour };
-  const traces = [{
-    type: "scatter", uid, x, y, line: look, marker,
-    mode: isShort ? "lines+markers" : "lines",
-    opacity: isSmoothed ? 0.2 : line.stock ? 0.6 : 1,
-    ...(line.stderr && { error_y: { array: line.stderr, color: line.colour, thickness: 1, width: 2 } }),
-  }];
+  const traces = [
+    {
+      type: "scatter",
+      uid,
+      x,
+      y,
+      line: look,
+      marker,
+      mode: isShort ? "lines+markers" : "lines",
+      opacity: isSmoothed ? 0.2 : line.stock ? 0.6 : 1,
+      ...(line.stderr && { error_y: { array: line.stderr, color: line.colour, thickness: 1, width: 2 } }),
+    },
+  ];
   if (line.band) {
     const outline = { x: [...x, ...x.toReversed()], y: [...line.band.high, ...line.band.low.toReversed()] };
-    traces.push({ type: "scatter", uid: `${uid}band`, mode: "none", ...outline, fill: "toself", fillcolor: line.colour, opacity: 0.18 });
+    traces.push({
+      type: "scatter",
+      uid: `${uid}band`,
+      mode: "none",
+      ...outline,
+      fill: "toself",
+      fillcolor: line.colour,
+      opacity: 0.18,
+    });
   }
-  if (isSmoothed) traces.push({ type: "scatter", uid: `${uid}smooth`, mode: "lines", x, y: smoothed(y, smoothing), line: { ...look, width: 1.8 } });
+  if (isSmoothed)
+    traces.push({
+      type: "scatter",
+      uid: `${uid}smooth`,
+      mode: "lines",
+      x,
+      y: smoothed(y, smoothing),
+      line: { ...look, width: 1.8 },
+    });
   const gaps = x.filter((_, i) => y[i] === null);
   if (gaps.length) {
-    traces.push({ ...marks(gaps, GAP_HEIGHT, { ...marker, symbol: "x-thin", line: { color: line.colour, width: 1.2 } }), uid: `${uid}gaps` });
+    traces.push({
+      ...marks(gaps, GAP_HEIGHT, { ...marker, symbol: "x-thin", line: { color: line.colour, width: 1.2 } }),
+      uid: `${uid}gaps`,
+    });
     // A point between two gaps has no line to show it.
-    const alone = y.flatMap((value, i) => (!isShort && value !== null && y[i - 1] == null && y[i + 1] == null ? [i] : []));
-    traces.push({ type: "scatter", uid: `${uid}alone`, mode: "markers", x: alone.map((i) => x[i]), y: alone.map((i) => y[i]), marker });
+    const alone = y.flatMap((value, i) =>
+      !isShort && value !== null && y[i - 1] == null && y[i + 1] == null ? [i] : [],
+    );
+    traces.push({
+      type: "scatter",
+      uid: `${uid}alone`,
+      mode: "markers",
+      x: alone.map((i) => x[i]),
+      y: alone.map((i) => y[i]),
+      marker,
+    });
   }
   return traces;
 }
@@ -88,15 +142,18 @@ function alertAt(pointer, alerts) {
 
 function pointAt(pointer, lines) {
   let best = null;
-  for (const [lineIndex, line] of lines.entries()) { for (const [index, step] of line.x.entries()) {
-    const left = pointer.leftOf(step);
-    const top = line.y[index] === null ? pointer.height * (1 - GAP_HEIGHT) : pointer.topOf(line.y[index]);
-    const isInView = left >= 0 && left <= pointer.width && top >= 0 && top <= pointer.height;
-    // Without this head start, an evaluation's point could not be hit where a dense training line runs through it.
-    const headStart = Math.min(MOST_HEAD_START, pointer.width / line.x.length / 2);
-    const distance = Math.hypot(left - pointer.left, top - pointer.top) - headStart;
-    if (isInView && (!best || distance < best.distance)) best = { distance, line, lineIndex, index, ring: [left, top] };
-  }}
+  for (const [lineIndex, line] of lines.entries()) {
+    for (const [index, step] of line.x.entries()) {
+      const left = pointer.leftOf(step);
+      const top = line.y[index] === null ? pointer.height * (1 - GAP_HEIGHT) : pointer.topOf(line.y[index]);
+      const isInView = left >= 0 && left <= pointer.width && top >= 0 && top <= pointer.height;
+      // Without this head start, an evaluation's point could not be hit where a dense training line runs through it.
+      const headStart = Math.min(MOST_HEAD_START, pointer.width / line.x.length / 2);
+      const distance = Math.hypot(left - pointer.left, top - pointer.top) - headStart;
+      if (isInView && (!best || distance < best.distance))
+        best = { distance, line, lineIndex, index, ring: [left, top] };
+    }
+  }
   if (!best) return null;
   return {
     ring: best.ring,
@@ -116,7 +173,15 @@ function tipOf(line, index, lines) {
   const rows = [[line, index], ...others.slice(0, MOST_TIP_LINES - 1)];
   return [
     h("h4", {}, `Step ${number(step)}`),
-    rows.map(([each, i]) => h(`div.${each === line ? "taken" : ""}`, {}, stroke(each), h("span", {}, each.name), h("span", {}, each.describe(i)))),
+    rows.map(([each, i]) =>
+      h(
+        `div.${each === line ? "taken" : ""}`,
+        {},
+        stroke(each),
+        h("span", {}, each.name),
+        h("span", {}, each.describe(i)),
+      ),
+    ),
     others.length >= MOST_TIP_LINES && h("p.soft", {}, `and ${others.length + 1 - MOST_TIP_LINES} more lines`),
   ];
 }

@@ -4,7 +4,13 @@ import { fill, h } from "base/dom";
 import { go } from "base/route";
 
 const MARGIN = { l: 48, r: 12, t: 8, b: 24 };
-const AXIS = { gridcolor: "rgba(128, 138, 158, 0.16)", zeroline: false, exponentformat: "SI", nticks: 7, ticklabelstandoff: 3 };
+const AXIS = {
+  gridcolor: "rgba(128, 138, 158, 0.16)",
+  zeroline: false,
+  exponentformat: "SI",
+  nticks: 7,
+  ticklabelstandoff: 3,
+};
 /** A double click, which resets the zoom, begins as a click. */
 const DOUBLE_CLICK_MILLISECONDS = 350;
 /** In pixels, as Plotly has it. */
@@ -27,13 +33,19 @@ export class Plot {
     this.canvas = h("div.canvas");
     this.ring = h("i.ring", { hidden: true });
     this.reset = h("button.reset", { hidden: true, onclick: (event) => this.resetZoom(event) }, "Reset zoom");
-    this.node = h(`div.plot.${size}`, {
-      onmousemove: (event) => this.hover(event),
-      onmouseleave: () => this.hover(null),
-      // Some releases of Plotly make up the click that follows, without the browser's count.
-      onmousedown: (event) => (this.press = event),
-      onclick: (event) => this.click(event),
-    }, this.canvas, this.ring, this.reset);
+    this.node = h(
+      `div.plot.${size}`,
+      {
+        onmousemove: (event) => this.hover(event),
+        onmouseleave: () => this.hover(null),
+        // Some releases of Plotly make up the click that follows, without the browser's count.
+        onmousedown: (event) => (this.press = event),
+        onclick: (event) => this.click(event),
+      },
+      this.canvas,
+      this.ring,
+      this.reset,
+    );
     new ResizeObserver(() => this.width !== this.node.clientWidth && this.draw()).observe(this.node);
   }
 
@@ -54,22 +66,27 @@ export class Plot {
     const zoom = zooms.get(this.id);
     const isFirst = !this.canvas.data;
     this.reset.hidden = !zoom;
-    await Plotly.react(this.canvas, traces, {
-      ...layout,
-      // After a redraw that changes nothing, Plotly forgets an automatic range, and clicks would miss.
-      datarevision: ++this.draws,
-      width: this.width,
-      height: this.node.clientHeight,
-      margin: MARGIN,
-      paper_bgcolor: "rgba(0, 0, 0, 0)",
-      plot_bgcolor: "rgba(0, 0, 0, 0)",
-      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#7f899b" },
-      showlegend: false,
-      hovermode: false,
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-      xaxis: { ...AXIS, ...structuredClone(layout.xaxis), ...(zoom && { range: [...zoom.x] }) },
-      yaxis: { ...AXIS, ...structuredClone(layout.yaxis), ...(zoom && { range: [...zoom.y] }) },
-    }, { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false });
+    await Plotly.react(
+      this.canvas,
+      traces,
+      {
+        ...layout,
+        // After a redraw that changes nothing, Plotly forgets an automatic range, and clicks would miss.
+        datarevision: ++this.draws,
+        width: this.width,
+        height: this.node.clientHeight,
+        margin: MARGIN,
+        paper_bgcolor: "rgba(0, 0, 0, 0)",
+        plot_bgcolor: "rgba(0, 0, 0, 0)",
+        font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#7f899b" },
+        showlegend: false,
+        hovermode: false,
+        dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+        xaxis: { ...AXIS, ...structuredClone(layout.xaxis), ...(zoom && { range: [...zoom.x] }) },
+        yaxis: { ...AXIS, ...structuredClone(layout.yaxis), ...(zoom && { range: [...zoom.y] }) },
+      },
+      { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false },
+    );
     if (isFirst) this.canvas.on("plotly_relayout", (change) => Object.keys(change).length && this.keepZoom());
   }
 
@@ -94,9 +111,15 @@ export class Plot {
     const box = this.node.getBoundingClientRect();
     const [width, height] = [box.width - MARGIN.l - MARGIN.r, box.height - MARGIN.t - MARGIN.b];
     const [left, top] = [event.clientX - box.left - MARGIN.l, event.clientY - box.top - MARGIN.t];
-    const { x: [x0, x1], y: [y0, y1] } = this.ranges;
+    const {
+      x: [x0, x1],
+      y: [y0, y1],
+    } = this.ranges;
     return {
-      left, top, width, height,
+      left,
+      top,
+      width,
+      height,
       x: x0 + ((x1 - x0) * left) / width,
       y: y1 - ((y1 - y0) * top) / height,
       leftOf: (x) => (width * (x - x0)) / (x1 - x0),
@@ -105,7 +128,9 @@ export class Plot {
   }
 
   targetOf(event) {
-    return event && this.canvas.layout && event.target !== this.reset ? this.figure.targetAt(this.pointer(event)) : null;
+    return event && this.canvas.layout && event.target !== this.reset
+      ? this.figure.targetAt(this.pointer(event))
+      : null;
   }
 
   hover(event) {

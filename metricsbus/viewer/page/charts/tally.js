@@ -26,7 +26,12 @@ export const splitLegend = (lines) => lines.map((line) => h("span.soft", {}, str
 
 export function tallyChart(table, query) {
   if (!query.search && query.finding == null && !query.where.length) return null;
-  const everywhere = { ...query, first_step: null, last_step: null, where: query.where.filter(([name]) => name !== "evaluation") };
+  const everywhere = {
+    ...query,
+    first_step: null,
+    last_step: null,
+    where: query.where.filter(([name]) => name !== "evaluation"),
+  };
   const plot = new Plot(`tally ${JSON.stringify({ ...everywhere, offset: 0 })}`, "low");
   const [title, legend] = [h("span", {}, "Share of each step that matches"), h("span.inline-legend")];
   const node = h("article.card.chart", { "data-chart": "matches" }, h("h3", {}, title, legend), plot.node);
@@ -37,11 +42,19 @@ export function tallyChart(table, query) {
     const matches = new Map((await ask("tally", everywhere)).map((row) => [`${row.step} ${row.split}`, row.count]));
     const rows = table.steps
       .filter(({ split, held }) => held !== 0 && (query.splits?.includes(split) ?? true))
-      .map(({ split, step, count, held }) => ({ split, step, of: held ?? count, count: matches.get(`${step} ${split}`) ?? 0 }));
-    const lines = tallyLines(table, rows,
+      .map(({ split, step, count, held }) => ({
+        split,
+        step,
+        of: held ?? count,
+        count: matches.get(`${step} ${split}`) ?? 0,
+      }));
+    const lines = tallyLines(
+      table,
+      rows,
       (row) => row.count / row.of,
       (row) => `${number(row.count)} of ${number(row.of)} (${percent(row.count / row.of)})`,
-      (row) => changed({ split: row.split, from: row.step, to: row.step, offset: null }));
+      (row) => changed({ split: row.split, from: row.step, to: row.step, offset: null }),
+    );
     const first = rows.find((row) => row.count > 0);
     if (first) title.append(h("span.soft", {}, ` · first at step ${number(first.step)} of ${first.split}`));
     fill(legend, splitLegend(lines));

@@ -9,7 +9,10 @@ import { ask } from "data/source";
 export const PLACES = ["step", "split", "evaluation", "prompt_id", "dataset_row", "rescored_from"];
 /** A log has slices for this many values. */
 const MOST_SLICES = 64;
-const FLAGS = new Map([...["true", "right", "1"].map((word) => [word, "true"]), ...["false", "wrong", "0"].map((word) => [word, "false"])]);
+const FLAGS = new Map([
+  ...["true", "right", "1"].map((word) => [word, "true"]),
+  ...["false", "wrong", "0"].map((word) => [word, "false"]),
+]);
 
 /** The run, and its table of every example or else of sampled rows, that a URL names. */
 export async function tableOf(params) {
@@ -44,7 +47,8 @@ export function queryOf(params, table) {
 
 /** The page shows `correct` as right or wrong, and Python spells a flag True. */
 function asStored([name, test, value], table) {
-  const isFlag = typeof value === "string" && table.columns.some((column) => column.name === name && column.kind === "bool");
+  const isFlag =
+    typeof value === "string" && table.columns.some((column) => column.name === name && column.kind === "bool");
   return [name, test, isFlag ? (FLAGS.get(value.trim().toLowerCase()) ?? value) : value];
 }
 
@@ -74,9 +78,8 @@ export function sliceFilter(run, column, value, values) {
   return isRest ? [name, "is none of", values.filter((each) => each !== value)] : [name, "=", value];
 }
 
-export const problemLink = (run, { step, until, evidence }) => (
-  link("examples", { run: run.index, split: evidence.split ?? "train", from: step, to: until, sort: "step" })
-);
+export const problemLink = (run, { step, until, evidence }) =>
+  link("examples", { run: run.index, split: evidence.split ?? "train", from: step, to: until, sort: "step" });
 
 export function alertLink(run, alert) {
   if (alert.prompt_id == null) return link("examples", behind(run, alert.split, alert.logged));

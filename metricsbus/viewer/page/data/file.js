@@ -14,7 +14,13 @@ function unpack(id) {
   });
 }
 
-const keyOf = (question, details) => JSON.stringify([question, Object.entries(details).filter(([, value]) => value != null).sort()]);
+const keyOf = (question, details) =>
+  JSON.stringify([
+    question,
+    Object.entries(details)
+      .filter(([, value]) => value != null)
+      .sort(),
+  ]);
 
 let answers;
 
@@ -32,17 +38,21 @@ export async function askFile(question, details) {
 const prepared = new Map();
 
 function rowsOf(pack) {
-  return cached(prepared, pack.rows, async () => (
-    (await unpack(pack.rows)).map((row, index) => ({ ...row, values: cellsOf(row), pack, index }))
-  ));
+  return cached(prepared, pack.rows, async () =>
+    (await unpack(pack.rows)).map((row, index) => ({ ...row, values: cellsOf(row), pack, index })),
+  );
 }
 
 async function rowsFor(query) {
   const { packs } = await unpack("contents");
-  const wanted = packs.filter(({ run, table, split, step }) => (
-    run === query.run && table === query.table && (query.splits?.includes(split) ?? true)
-    && step >= (query.first_step ?? step) && step <= (query.last_step ?? step)
-  ));
+  const wanted = packs.filter(
+    ({ run, table, split, step }) =>
+      run === query.run &&
+      table === query.table &&
+      (query.splits?.includes(split) ?? true) &&
+      step >= (query.first_step ?? step) &&
+      step <= (query.last_step ?? step),
+  );
   return matching((await Promise.all(wanted.map(rowsOf))).flat(), query);
 }
 

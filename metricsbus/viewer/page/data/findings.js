@@ -38,7 +38,9 @@ async function readUntilCurrent(run) {
 function take(run, answer) {
   run.findings = answer;
   updateAll();
-  for (const { id, rule } of [answer.patterns, answer.changes].flatMap((found) => found?.slice(0, SHOWN_AT_FIRST) ?? [])) {
+  for (const { id, rule } of [answer.patterns, answer.changes].flatMap(
+    (found) => found?.slice(0, SHOWN_AT_FIRST) ?? [],
+  )) {
     askAhead("tally", { run: run.index, table: "examples", splits: [rule.split], finding: id });
   }
 }
@@ -63,24 +65,35 @@ export async function findingOf(run, id) {
   if (id == null) return null;
   const answer = await ask("findings", { run: run.index });
   if (answer.pending) return pause().then(() => findingOf(run, id));
-  return ["patterns", "changes", "penalised", "folded"].flatMap((name) => answer[name] ?? []).find((found) => found.id === id);
+  return ["patterns", "changes", "penalised", "folded"]
+    .flatMap((name) => answer[name] ?? [])
+    .find((found) => found.id === id);
 }
 
 /** What to mark in the examples of a finding. In a phrase, <number> stands for any. */
 export function phraseOf(finding) {
-  return finding?.phrase && new RegExp(literal(finding.phrase).replaceAll("<number>", "\\d+").replace(/\s+/g, "\\s+"), "giu");
+  return (
+    finding?.phrase && new RegExp(literal(finding.phrase).replaceAll("<number>", "\\d+").replace(/\s+/g, "\\s+"), "giu")
+  );
 }
 
 export const problemsOf = (run) => run.findings?.check?.problems ?? [];
 
 /** A run's alerts. The verdict has seen the whole record, so an alert's own advice gives way to it. */
 export function alertsOf(run) {
-  const listed = problemsOf(run).flatMap((problem) => [problem, ...problem.symptoms]).map(({ name }) => name);
+  const listed = problemsOf(run)
+    .flatMap((problem) => [problem, ...problem.symptoms])
+    .map(({ name }) => name);
   return run.alerts.map((alert) => {
-    if (listed.includes(alert.name)) return { ...alert, message: "Raised during training. See the verdict on the overview." };
+    if (listed.includes(alert.name))
+      return { ...alert, message: "Raised during training. See the verdict on the overview." };
     // A NaN is a fact, and no judgement.
     if (run.findings?.check?.checked.includes(alert.name) && alert.name !== "nonfinite") {
-      return { ...alert, isDismissed: true, message: "Raised during training, but the whole record does not bear it out." };
+      return {
+        ...alert,
+        isDismissed: true,
+        message: "Raised during training, but the whole record does not bear it out.",
+      };
     }
     return listed.length ? { ...alert, message: "Raised during training. Fix the verdict's problems first." } : alert;
   });

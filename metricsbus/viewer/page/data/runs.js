@@ -25,8 +25,8 @@ export async function readRuns() {
   const due = stamps.flatMap((stamp, index) => (runs[index]?.stamp === stamp ? [] : [index]));
   const summaries = await Promise.all(due.map((run) => ask("summary", { run })));
   for (const [i, index] of due.entries()) {
-runs[index] = Object.assign(runs[index] ?? {}, summaries[i], { index, stamp: stamps[index] });
-}
+    runs[index] = Object.assign(runs[index] ?? {}, summaries[i], { index, stamp: stamps[index] });
+  }
   return due.length > 0;
 }
 
@@ -39,7 +39,8 @@ export function follow(node, update) {
   return node;
 }
 
-export const updateAll = () => Promise.all([...document.querySelectorAll("[data-follows]")].map((node) => updates.get(node)()));
+export const updateAll = () =>
+  Promise.all([...document.querySelectorAll("[data-follows]")].map((node) => updates.get(node)()));
 
 /** An empty node that builds the view again once `stateOf` gives something else. By default, once any run changes. */
 export function refreshOn(stateOf = () => runs.map((run) => run.stamp)) {

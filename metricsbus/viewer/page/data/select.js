@@ -13,7 +13,8 @@ export function cellsOf(row) {
 export const isReward = (name) => name === "reward" || name.startsWith("rewards/");
 
 const patterns = new Map();
-const includes = (cell, text) => typeof cell === "string" && cached(patterns, text, () => searchPattern(text)).test(cell);
+const includes = (cell, text) =>
+  typeof cell === "string" && cached(patterns, text, () => searchPattern(text)).test(cell);
 /** A column of mixed types is text, and its numbers still compare as numbers. */
 const asNumber = (cell) => (cell == null || String(cell).trim() === "" ? NaN : Number(cell));
 const equals = (cell, value) => (typeof cell === "number" ? cell === asNumber(value) : String(cell) === String(value));
@@ -25,7 +26,7 @@ const TESTS = {
   "≤": (cell, value) => asNumber(cell) <= Number(value),
   ">": (cell, value) => asNumber(cell) > Number(value),
   "≥": (cell, value) => asNumber(cell) >= Number(value),
-  "contains": includes,
+  contains: includes,
   "is none of": (cell, values) => cell != null && !values.includes(String(cell)),
   "is missing": (cell) => cell == null,
   // A reward that was NaN is stored as missing.
@@ -33,12 +34,13 @@ const TESTS = {
 };
 
 export function matching(rows, { id, where = [], search, within = [], finding }) {
-  return rows.filter((row) => (
-    (id == null || row.id === id)
-    && (finding == null || row.findings?.includes(finding))
-    && where.every(([name, test, value]) => TESTS[test](row.values.get(name), value, name))
-    && (!search || within.some((name) => includes(row.values.get(name), search)))
-  ));
+  return rows.filter(
+    (row) =>
+      (id == null || row.id === id) &&
+      (finding == null || row.findings?.includes(finding)) &&
+      where.every(([name, test, value]) => TESTS[test](row.values.get(name), value, name)) &&
+      (!search || within.some((name) => includes(row.values.get(name), search))),
+  );
 }
 
 /** The TEXTS sort as written. Elsewhere numbers come before text, NaN is the largest number, and empty cells are last in either direction. */
@@ -52,10 +54,13 @@ export function sorted(rows, { sort = "step", descending }) {
     return { row, missing: cell == null, kind, value: kind === 2 ? String(cell).toLowerCase() : value };
   });
   const direction = descending ? -1 : 1;
-  keyed.sort((a, b) => (
-    a.missing - b.missing || direction * (a.kind - b.kind || order(a.value, b.value))
-    || a.row.values.get("step") - b.row.values.get("step") || order(a.row.id, b.row.id)
-  ));
+  keyed.sort(
+    (a, b) =>
+      a.missing - b.missing ||
+      direction * (a.kind - b.kind || order(a.value, b.value)) ||
+      a.row.values.get("step") - b.row.values.get("step") ||
+      order(a.row.id, b.row.id),
+  );
   return keyed.map(({ row }) => row);
 }
 

@@ -14,7 +14,8 @@ const LEADING = ["correct", "reward", "margin", "advantage"];
 const SHORTEST_PASSAGE = 60;
 
 const own = (holder, name) => (holder && Object.hasOwn(holder, name) ? holder[name] : null);
-const isPassage = (row, name) => TEXTS.includes(name) || own(row.contents, name) || row.cells.get(name).length > SHORTEST_PASSAGE;
+const isPassage = (row, name) =>
+  TEXTS.includes(name) || own(row.contents, name) || row.cells.get(name).length > SHORTEST_PASSAGE;
 
 /** The columns that are read as text: the prompt, the answers, then any others. */
 export function passagesOf(row) {
@@ -26,7 +27,11 @@ export function facts(table, row, search, isWanted = () => true) {
   const isFact = (name) => (row.cells.has(name) ? !isPassage(row, name) && !PLACES.includes(name) : isReward(name));
   const names = table.columns.map(({ name }) => name).filter((name) => isFact(name) && isWanted(name));
   names.sort((a, b) => LEADING.includes(b) - LEADING.includes(a));
-  return h("dl.facts", {}, names.map((name) => h("div", {}, h("dt", {}, name), h("dd", {}, shownValue(name, row.cells.get(name), search)))));
+  return h(
+    "dl.facts",
+    {},
+    names.map((name) => h("div", {}, h("dt", {}, name), h("dd", {}, shownValue(name, row.cells.get(name), search)))),
+  );
 }
 
 /** The score that colours some rows' tokens, if any, and the control that chooses it. */
@@ -37,7 +42,9 @@ export function colouring(rows) {
   const isRich = rows.some((row) => GENERATED.some((name) => own(row.contents, name)?.messages?.length > 1));
   const wanted = here().params.colour ?? (isRich ? "nothing" : scores[0][0]);
   const score = scores.find(([name]) => name === wanted)?.[0];
-  const choices = menu("Colour tokens by", [...scores, ["nothing", "nothing"]], score ?? "nothing", (name) => go(changed({ colour: name })));
+  const choices = menu("Colour tokens by", [...scores, ["nothing", "nothing"]], score ?? "nothing", (name) =>
+    go(changed({ colour: name })),
+  );
   return { score, control: [choices, score && scaleKey(score)] };
 }
 
@@ -60,11 +67,22 @@ export function sideBySide(table, rows, options) {
   const scoreOf = (row) => (Number.isNaN(Number(row.cells.get(table.score))) ? -Infinity : row.cells.get(table.score));
   return [
     shared.map((name) => passage(rows[0], name, options)),
-    h("div.columns", {}, rows.toSorted((a, b) => scoreOf(b) - scoreOf(a)).map((row) => (
-      h(`section.card.member.${row.id === options.id ? "chosen" : ""}`, {},
-        h("a.open", { href: link("example", { ...table.base, id: row.id }) }, "Open →"),
-        facts(table, row, options.search, (name) => LEADING.includes(name) || !isShared(name)),
-        passagesOf(row).filter((name) => !shared.includes(name)).map((name) => passage(row, name, options)))
-    ))),
+    h(
+      "div.columns",
+      {},
+      rows
+        .toSorted((a, b) => scoreOf(b) - scoreOf(a))
+        .map((row) =>
+          h(
+            `section.card.member.${row.id === options.id ? "chosen" : ""}`,
+            {},
+            h("a.open", { href: link("example", { ...table.base, id: row.id }) }, "Open →"),
+            facts(table, row, options.search, (name) => LEADING.includes(name) || !isShared(name)),
+            passagesOf(row)
+              .filter((name) => !shared.includes(name))
+              .map((name) => passage(row, name, options)),
+          ),
+        ),
+    ),
   ];
 }

@@ -15,8 +15,10 @@ const rank = (name) => (FIRST.includes(name) ? FIRST.indexOf(name) : FIRST.lengt
 export function shownValue(name, cell, search) {
   // TRL makes no difference between the two. One function's None is often meant, so only the total stands out.
   if (cell == null && isReward(name)) return h(`span.${name === "reward" ? "broken" : "soft"}`, {}, "None or NaN");
-  if (name === "correct" && typeof cell === "boolean") return h(`span.outcome.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
-  if (typeof cell === "number") return h(`span.${Number.isFinite(cell) ? "" : "broken"}`, { title: cell }, cellText(cell));
+  if (name === "correct" && typeof cell === "boolean")
+    return h(`span.outcome.${cell ? "right" : "wrong"}`, {}, cell ? "right" : "wrong");
+  if (typeof cell === "number")
+    return h(`span.${Number.isFinite(cell) ? "" : "broken"}`, { title: cell }, cellText(cell));
   return excerpt(cellText(cell), search);
 }
 
@@ -25,7 +27,9 @@ export function sheet(table, rows, query, search, linkTo) {
     .filter(({ name }) => !UNLISTED.includes(name) && (isReward(name) || rows.some((row) => row.cells.has(name))))
     .sort((a, b) => rank(a.name) - rank(b.name));
   const isLong = (name) => TEXTS.includes(name) || rows.some((row) => row.cells.get(name)?.length > 40);
-  const classes = new Map(columns.map(({ name, kind }) => [name, isLong(name) ? "long" : kind === "text" ? "" : "number"]));
+  const classes = new Map(
+    columns.map(({ name, kind }) => [name, isLong(name) ? "long" : kind === "text" ? "" : "number"]),
+  );
 
   function heading({ name }) {
     const order = query.sort !== name ? null : query.descending ? "descending" : "ascending";
@@ -35,18 +39,34 @@ export function sheet(table, rows, query, search, linkTo) {
 
   function cell(row, name, href) {
     const value = row.cells.get(name);
-    const shownSearch = search && typeof value === "string" && hasMatch(value, search) && query.within.includes(name) ? search : null;
+    const shownSearch =
+      search && typeof value === "string" && hasMatch(value, search) && query.within.includes(name) ? search : null;
     if (name === "step") return h("td.number", {}, h("a", { href, "aria-label": "Open this row" }, cellText(value)));
     return h(`td.${classes.get(name)}`, {}, h("div", {}, shownValue(name, value, shownSearch)));
   }
 
-  return h("div.sheet", {}, h("table", {},
-    h("thead", {}, h("tr", {}, columns.map(heading))),
-    h("tbody", {}, rows.map((row, index) => {
-      const href = linkTo(row, index);
-      const onclick = (event) => {
-        if (getSelection().isCollapsed && !event.target.closest("a")) go(href);
-      };
-      return h("tr", { onclick }, columns.map(({ name }) => cell(row, name, href)));
-    }))));
+  return h(
+    "div.sheet",
+    {},
+    h(
+      "table",
+      {},
+      h("thead", {}, h("tr", {}, columns.map(heading))),
+      h(
+        "tbody",
+        {},
+        rows.map((row, index) => {
+          const href = linkTo(row, index);
+          const onclick = (event) => {
+            if (getSelection().isCollapsed && !event.target.closest("a")) go(href);
+          };
+          return h(
+            "tr",
+            { onclick },
+            columns.map(({ name }) => cell(row, name, href)),
+          );
+        }),
+      ),
+    ),
+  );
 }

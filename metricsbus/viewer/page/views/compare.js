@@ -18,12 +18,16 @@ const runsOf = (side) => side.map((index) => runs[index]);
 const same = (one, other) => String(one) === String(other);
 
 /** A side is a list of run numbers: one run, or the runs that differ only in their seed. */
-const settingsOf = (some) => [...grouped(some.filter(hasExamples), (run) => run.setting).values()].map((seeds) => seeds.map((run) => run.index));
+const settingsOf = (some) =>
+  [...grouped(some.filter(hasExamples), (run) => run.setting).values()].map((seeds) => seeds.map((run) => run.index));
 
 /** Every [A, B] that the page can compare. */
 async function possiblePairs() {
   if (!isLive) return ask("pairs");
-  const sides = [...settingsOf(runs).filter((side) => side.length > 1), ...runs.filter(hasExamples).map((run) => [run.index])];
+  const sides = [
+    ...settingsOf(runs).filter((side) => side.length > 1),
+    ...runs.filter(hasExamples).map((run) => [run.index]),
+  ];
   return sides.flatMap((a) => sides.filter((b) => same(a, b) || !b.some((run) => a.includes(run))).map((b) => [a, b]));
 }
 
@@ -35,15 +39,23 @@ function chosenPair(pairs, params) {
   const isShown = (side) => rank(side) >= 0;
   const ofA = pairs.filter(([a]) => same(a, params.a));
   const cost = ([a, b]) => [same(a, b) + 2 * (runs[a[0]].method !== runs[b[0]].method), rank(a), rank(b)];
-  const byCost = (one, other) => cost(one).map((part, i) => part - cost(other)[i]).find(Boolean) ?? 0;
+  const byCost = (one, other) =>
+    cost(one)
+      .map((part, i) => part - cost(other)[i])
+      .find(Boolean) ?? 0;
   const candidates = ofA.length ? ofA : pairs.filter(([a]) => isShown(a));
-  return candidates.find(([, b]) => same(b, params.b)) ?? candidates.filter(([, b]) => isShown(b)).sort(byCost)[0] ?? candidates[0];
+  return (
+    candidates.find(([, b]) => same(b, params.b)) ??
+    candidates.filter(([, b]) => isShown(b)).sort(byCost)[0] ??
+    candidates[0]
+  );
 }
 
 function questionOf([a, b], choices, params) {
   const offered = (list, wanted) => list.find((name) => name === wanted);
   return {
-    a, b,
+    a,
+    b,
     split: offered(choices.splits, params.split) ?? choices.splits[0],
     metric: offered(choices.metrics, params.metric) ?? choices.metric,
     step_a: numberOf(params.step_a),
@@ -72,37 +84,67 @@ export async function compare(params) {
   const result = await ask("comparison", question).catch((error) => ({ error }));
   const hasFailed = Boolean(result.error ?? result.reason);
   const countIn = (table) => rowsIn(table, { splits: hasFailed ? null : [question.split] }).count;
-  const details = choices.areSameCompletions && question.split
-    ? await rescoredCompletions(sides, question.split, params).catch(failure)
-    : !hasFailed && flippedPrompts(result, sides, params.way ?? "better");
+  const details =
+    choices.areSameCompletions && question.split
+      ? await rescoredCompletions(sides, question.split, params).catch(failure)
+      : !hasFailed && flippedPrompts(result, sides, params.way ?? "better");
   return [
-    h("div.tools", {}, menus(pairs, question, choices, tables, result), newRowsNotice(tables, countIn, { atOnce: hasFailed })),
-    result.error ? failure(result.error) : result.reason ? empty(result.reason) : difference(result, sides, choices.metrics),
+    h(
+      "div.tools",
+      {},
+      menus(pairs, question, choices, tables, result),
+      newRowsNotice(tables, countIn, { atOnce: hasFailed }),
+    ),
+    result.error
+      ? failure(result.error)
+      : result.reason
+        ? empty(result.reason)
+        : difference(result, sides, choices.metrics),
     details,
     onNewRun,
   ];
 }
 
 function menus(pairs, { a, b, split, metric, ...steps }, choices, tables, result) {
-  const label = (side) => runsOf(side).map((run) => run.name).join(", ") + (side.length > 1 ? ` (${counted(side.length, "seed")})` : "");
+  const label = (side) =>
+    runsOf(side)
+      .map((run) => run.name)
+      .join(", ") + (side.length > 1 ? ` (${counted(side.length, "seed")})` : "");
   const entries = (sides) => [...new Map(sides.map((side) => [String(side), label(side)]))];
   const chooseSides = (sides) => go(link("compare", { a: String(a), b: String(b), split, metric, ...sides }));
   const choose = (settings) => go(changed({ a: String(a), b: String(b), limit: null, offset: null, ...settings }));
 
   function stepMenu(name, side) {
     const own = tables.filter((table) => side.includes(table.run.index));
-    const [first, ...others] = own.map((table) => new Set(table.steps.filter((row) => row.split === split).map((row) => row.step)));
+    const [first, ...others] = own.map(
+      (table) => new Set(table.steps.filter((row) => row.split === split).map((row) => row.step)),
+    );
     const common = [...first].filter((step) => others.every((other) => other.has(step)));
     const chosen = result[name]?.step ?? steps[`step_${name}`] ?? common.at(-1);
     const listed = unique([...common, chosen]).sort((one, other) => one - other);
-    return isLive && listed.length > 1 && menu(`Step of ${name.toUpperCase()}`, listed.map((step) => [step, number(step)]), chosen, (step) => choose({ [`step_${name}`]: step }));
+    return (
+      isLive &&
+      listed.length > 1 &&
+      menu(
+        `Step of ${name.toUpperCase()}`,
+        listed.map((step) => [step, number(step)]),
+        chosen,
+        (step) => choose({ [`step_${name}`]: step }),
+      )
+    );
   }
   return [
     menu("A", entries(pairs.map(([side]) => side)), a, (side) => chooseSides({ a: side })),
     stepMenu("a", a),
-    menu("B", entries(pairs.filter(([side]) => same(side, a)).map(([, side]) => side)), b, (side) => chooseSides({ b: side })),
+    menu("B", entries(pairs.filter(([side]) => same(side, a)).map(([, side]) => side)), b, (side) =>
+      chooseSides({ b: side }),
+    ),
     stepMenu("b", b),
-    choices.splits.length > 1 && menu("Split", named(choices.splits), split, (name) => choose({ split: name, step_a: null, step_b: null })),
-    choices.metrics.length > 0 && menu("Metric", [...(metric ? [] : [["", "choose one"]]), ...named(choices.metrics)], metric ?? "", (name) => choose({ metric: name })),
+    choices.splits.length > 1 &&
+      menu("Split", named(choices.splits), split, (name) => choose({ split: name, step_a: null, step_b: null })),
+    choices.metrics.length > 0 &&
+      menu("Metric", [...(metric ? [] : [["", "choose one"]]), ...named(choices.metrics)], metric ?? "", (name) =>
+        choose({ metric: name }),
+      ),
   ];
 }

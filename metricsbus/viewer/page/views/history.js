@@ -21,25 +21,60 @@ export async function history(params) {
   const table = await tableOf(params);
   const query = { ...table.base, where: [["prompt_id", "=", params.id ?? ""]] };
   const rounds = table.base ? await ask("tally", query) : [];
-  const heading = [h("h2.title", {}, "Prompt history"), runMenu(table.run, "prompt", { id: params.id, split: params.split })];
+  const heading = [
+    h("h2.title", {}, "Prompt history"),
+    runMenu(table.run, "prompt", { id: params.id, split: params.split }),
+  ];
   const remarks = table.base && notes(cautions(table, query));
-  if (!rounds.length) return [h("div.tools", {}, heading), remarks, empty(`${table.run.name} has no example of this prompt here.`), refreshOn()];
+  if (!rounds.length)
+    return [
+      h("div.tools", {}, heading),
+      remarks,
+      empty(`${table.run.name} has no example of this prompt here.`),
+      refreshOn(),
+    ];
 
   const ofSplit = rounds.filter(({ split }) => split === params.split);
   const chosen = ofSplit.find(({ step }) => step === Number(params.step)) ?? ofSplit.at(-1) ?? rounds.at(-1);
   if (location.hash === url) remember({ split: chosen.split, step: chosen.step });
   const { total, rows } = await examples({
-    ...query, splits: [chosen.split], first_step: chosen.step, last_step: chosen.step, limit: MOST_SIDE_BY_SIDE, whole: true,
+    ...query,
+    splits: [chosen.split],
+    first_step: chosen.step,
+    last_step: chosen.step,
+    limit: MOST_SIDE_BY_SIDE,
+    whole: true,
   });
   const { score, control } = colouring(rows);
-  const roundText = ({ split, step, right }) => `${split} · step ${number(step)}${right == null ? "" : ` · ${percent(right)} right`}`;
-  const measures = [["right", "Share right", { tickformat: ".0%", range: [-0.06, 1.06] }], ["score", `Mean ${table.score}`, {}]];
+  const roundText = ({ split, step, right }) =>
+    `${split} · step ${number(step)}${right == null ? "" : ` · ${percent(right)} right`}`;
+  const measures = [
+    ["right", "Share right", { tickformat: ".0%", range: [-0.06, 1.06] }],
+    ["score", `Mean ${table.score}`, {}],
+  ];
   return [
-    h("div.tools", {}, heading,
-      menu("Attempts at", rounds.map((round, i) => [i, roundText(round)]), rounds.indexOf(chosen), (i) => go(roundLink(rounds[i]))),
-      h("a.button", { href: link("examples", { ...table.base, where: query.where, sort: "step" }) }, "As a table"), control, onNewRound(query, rounds)),
+    h(
+      "div.tools",
+      {},
+      heading,
+      menu(
+        "Attempts at",
+        rounds.map((round, i) => [i, roundText(round)]),
+        rounds.indexOf(chosen),
+        (i) => go(roundLink(rounds[i])),
+      ),
+      h("a.button", { href: link("examples", { ...table.base, where: query.where, sort: "step" }) }, "As a table"),
+      control,
+      onNewRound(query, rounds),
+    ),
     remarks,
-    h("div.pair", {}, measures.filter(([name]) => rounds.some((round) => round[name] != null)).map((measure) => chart(table, query, ...measure))),
+    h(
+      "div.pair",
+      {},
+      measures
+        .filter(([name]) => rounds.some((round) => round[name] != null))
+        .map((measure) => chart(table, query, ...measure)),
+    ),
     h("h2.title", {}, withName(table.run, `${roundText(chosen)} · ${counted(total, nounOf(table))}`)),
     sideBySide(table, rows, { score }),
   ];
@@ -48,17 +83,23 @@ export async function history(params) {
 /** The attempts being read stay, and the menu of rounds takes in the new ones. */
 function onNewRound(query, rounds) {
   const count = (all) => all.reduce((sum, round) => sum + round.count, 0);
-  return follow(h("span", { hidden: true }), async () => count(await ask("tally", query)) !== count(rounds) && refresh());
+  return follow(
+    h("span", { hidden: true }),
+    async () => count(await ask("tally", query)) !== count(rounds) && refresh(),
+  );
 }
 
 const roundLink = ({ split, step }) => changed({ split, step });
 
 function chart(table, query, name, title, yaxis) {
   const [plot, legend] = [new Plot(`history ${name} ${JSON.stringify(query)}`, "low"), h("span.inline-legend")];
-  return whenInView(h("article.card.chart", { "data-chart": name }, h("h3", {}, h("span", {}, title), legend), plot.node), async () => {
-    const describe = (round) => `${number(round[name])} (n = ${number(round.count)})`;
-    const lines = tallyLines(table, await ask("tally", query), (round) => round[name], describe, roundLink);
-    fill(legend, splitLegend(lines));
-    await plot.show(linesFigure(lines, { yaxis: { ...yaxis, nticks: 4 } }));
-  });
+  return whenInView(
+    h("article.card.chart", { "data-chart": name }, h("h3", {}, h("span", {}, title), legend), plot.node),
+    async () => {
+      const describe = (round) => `${number(round[name])} (n = ${number(round.count)})`;
+      const lines = tallyLines(table, await ask("tally", query), (round) => round[name], describe, roundLink);
+      fill(legend, splitLegend(lines));
+      await plot.show(linesFigure(lines, { yaxis: { ...yaxis, nticks: 4 } }));
+    },
+  );
 }

@@ -17,7 +17,9 @@ import { overview } from "views/overview";
 import { prompts } from "views/prompts";
 import { slices } from "views/slices";
 
-const VIEWS = new Map(Object.entries({ overview, curves, slices, examples, example, group, prompt: history, prompts, compare }));
+const VIEWS = new Map(
+  Object.entries({ overview, curves, slices, examples, example, group, prompt: history, prompts, compare }),
+);
 const main = document.querySelector("main");
 const stamps = () => runs.map((run) => run.stamp).join();
 let turn = 0;
@@ -39,7 +41,9 @@ async function show() {
   const focused = document.activeElement.getAttribute("aria-label");
   leavePlace();
   fill(main, h(`div.view-${VIEWS.has(view) ? view : "unknown"}`, {}, content));
-  [...main.querySelectorAll("input, select")].find((node) => focused && node.ariaLabel === focused)?.focus({ preventScroll: true });
+  [...main.querySelectorAll("input, select")]
+    .find((node) => focused && node.ariaLabel === focused)
+    ?.focus({ preventScroll: true });
   takePlace();
   main.setAttribute("aria-busy", false);
   if (stamps() !== stampsAtStart) updateAll();

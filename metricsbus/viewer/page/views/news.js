@@ -19,7 +19,15 @@ export function newRowsNotice(tables, countIn, { shown, atOnce } = {}) {
   function update(latest) {
     const more = total(latest) - before;
     if (more !== 0 && atOnce && node.isConnected) return takeThem();
-    fill(node, more !== 0 && h("button.fresh", { onclick: takeThem }, more > 0 ? `${number(more)} new: refresh` : "The run changed: refresh"));
+    fill(
+      node,
+      more !== 0 &&
+        h(
+          "button.fresh",
+          { onclick: takeThem },
+          more > 0 ? `${number(more)} new: refresh` : "The run changed: refresh",
+        ),
+    );
   }
   update(tables);
   return follow(node, async () => update(await Promise.all(tables.map((table) => ask("table", table.base)))));

@@ -14,21 +14,40 @@ const isScore = (name) => isReward(name) || name === "advantage" || name === "co
 export async function rescoredCompletions(sides, split, params) {
   const [[a], [b]] = [sides.a, sides.b];
   const found = await ask("rescored", { a: [a.index], b: [b.index], split, offset: Number(params.offset) || null });
-  const tables = { a: await tableOf({ run: a.index, table: "examples" }), b: await tableOf({ run: b.index, table: "examples" }) };
+  const tables = {
+    a: await tableOf({ run: a.index, table: "examples" }),
+    b: await tableOf({ run: b.index, table: "examples" }),
+  };
   const rowOf = (name, i) => ({ ...found[name][i], cells: cellsOf(found[name][i]) });
 
   function scores(name, row) {
     const title = `${name.toUpperCase()}: ${tables[name].run.name}, step ${number(row.cells.get("step"))} →`;
-    return h("div.card", {}, h("a", { href: link("example", { ...tables[name].base, id: row.id }) }, title), facts(tables[name], row, null, isScore));
+    return h(
+      "div.card",
+      {},
+      h("a", { href: link("example", { ...tables[name].base, id: row.id }) }, title),
+      facts(tables[name], row, null, isScore),
+    );
   }
-  const completion = (_, i) => h("section.rescored", {},
-    ["prompt", "completion"].map((name) => passage(rowOf("b", i), name, {})),
-    h("div.pair", {}, scores("a", rowOf("a", i)), scores("b", rowOf("b", i))));
+  const completion = (_, i) =>
+    h(
+      "section.rescored",
+      {},
+      ["prompt", "completion"].map((name) => passage(rowOf("b", i), name, {})),
+      h("div.pair", {}, scores("a", rowOf("a", i)), scores("b", rowOf("b", i))),
+    );
   return [
-    h("div.tools", {},
+    h(
+      "div.tools",
+      {},
       h("b", { role: "status" }, `The same ${counted(found.total, "completion")} of ${split}`),
-      h("span.soft", {}, `${number(found.changed)} earn another reward, and the advantage of ${number(found.reversed)} changes sign. The largest change in advantage is first.`),
-      isLive && pager(Number(params.offset ?? 0), found.page, found.total)),
+      h(
+        "span.soft",
+        {},
+        `${number(found.changed)} earn another reward, and the advantage of ${number(found.reversed)} changes sign. The largest change in advantage is first.`,
+      ),
+      isLive && pager(Number(params.offset ?? 0), found.page, found.total),
+    ),
     found.a.map(completion),
     !isLive && found.total > found.a.length && h("p.more", {}, `This file holds the first ${number(found.a.length)}.`),
   ];

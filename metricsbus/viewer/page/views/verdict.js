@@ -8,32 +8,52 @@ import { problemLink } from "data/examples";
 import { withFindings } from "data/findings";
 import { withName } from "data/runs";
 
-const when = ({ step, until }) => (
-  until == null ? `from step ${number(step)}` : until === step ? `at step ${number(step)}` : `steps ${number(step)} to ${number(until)}`
-);
+const when = ({ step, until }) =>
+  until == null
+    ? `from step ${number(step)}`
+    : until === step
+      ? `at step ${number(step)}`
+      : `steps ${number(step)} to ${number(until)}`;
 
 function problemCard(run, problem) {
-  const examples = problem.examples.map(({ example_id: id, step }) => (
-    h("a", { href: link("example", { run: run.index, id }) }, `Example of step ${number(step)} →`)
-  ));
-  return h("section.problem", {},
+  const examples = problem.examples.map(({ example_id: id, step }) =>
+    h("a", { href: link("example", { run: run.index, id }) }, `Example of step ${number(step)} →`),
+  );
+  return h(
+    "section.problem",
+    {},
     h("p", {}, h("b", {}, withName(run, problem.name)), `, ${when(problem)}. ${problem.message}`),
-    problem.symptoms.map((symptom) => h("p.soft", {}, `This explains ${symptom.name}, ${when(symptom)}: ${symptom.message}`)),
+    problem.symptoms.map((symptom) =>
+      h("p.soft", {}, `This explains ${symptom.name}, ${when(symptom)}: ${symptom.message}`),
+    ),
     h("p", {}, problem.advice, problem.checkpoint && ` Last good checkpoint: step ${number(problem.checkpoint.step)}.`),
-    h("p.links", {}, examples, run.tables.length > 0 && h("a", { href: problemLink(run, problem) }, "All examples of these steps →")));
+    h(
+      "p.links",
+      {},
+      examples,
+      run.tables.length > 0 && h("a", { href: problemLink(run, problem) }, "All examples of these steps →"),
+    ),
+  );
 }
 
 function judgement(run, { problems, checked, skipped }) {
-  const summary = problems.length ? "What was checked" : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
+  const summary = problems.length
+    ? "What was checked"
+    : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
   return [
     problems.map((problem) => problemCard(run, problem)),
-    h("details.checked", {}, h("summary", {}, summary),
+    h(
+      "details.checked",
+      {},
+      h("summary", {}, summary),
       checked.length > 0 && h("p", {}, `Checked: ${checked.join(", ")}.`),
-      skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`))),
+      skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`)),
+    ),
   ];
 }
 
-export const verdictOf = (run) => withFindings(run, h("div.verdict"), (findings) => {
-  if (!findings) return h("p.checked", {}, withName(run, "Checking the run…"));
-  return findings.error ? failure(new Error(withName(run, findings.error))) : judgement(run, findings.check);
-});
+export const verdictOf = (run) =>
+  withFindings(run, h("div.verdict"), (findings) => {
+    if (!findings) return h("p.checked", {}, withName(run, "Checking the run…"));
+    return findings.error ? failure(new Error(withName(run, findings.error))) : judgement(run, findings.check);
+  });
