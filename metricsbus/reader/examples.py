@@ -55,13 +55,15 @@ class Examples:
         self.columns = view.columns_of(files.notes, run.kind)
         self._lock, self._scratch = threading.Lock(), TemporaryDirectory(prefix="metricsbus-")
         self._connection = connection = duckdb.connect(config={"temp_directory": self._scratch.name})
-        [(self._whole_memory, threads)] = connection.sql(
-            "SELECT current_setting('memory_limit'), current_setting('threads')"
+        [(self._whole_memory, threads, shows_progress)] = connection.sql(
+            "SELECT current_setting('memory_limit'), current_setting('threads'), current_setting('enable_progress_bar')"
         ).fetchall()
+        # In a notebook without ipywidgets the bar is off, and DuckDB refuses even to turn it off.
+        if shows_progress:
+            connection.execute("SET enable_progress_bar = false")
         connection.execute(
             f"SET threads = {min(threads, _MOST_THREADS)}; SET memory_limit = '{MEMORY_LIMIT}';"
-            "SET enable_progress_bar = false; SET enable_external_file_cache = false;"
-            "SET GLOBAL parquet_metadata_cache = true"
+            "SET enable_external_file_cache = false; SET GLOBAL parquet_metadata_cache = true"
         )
         self._files = files
         self._retrying(lambda: self._create_views(self._files))

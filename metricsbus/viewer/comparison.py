@@ -54,7 +54,7 @@ def comparison(
     try:
         result = compare(given_a, given_b, split=split, metric=metric, limit=limit)
     except ValueError as error:
-        return {"reason": for_page(str(error))}
+        return {"reason": for_page(str(error)), "a": {"step": step_a}}
     for flipped in result["flipped"]:
         for holder, name in ((flipped, "prompt"), (flipped["a"], "answer"), (flipped["b"], "answer")):
             holder[name] = holder[name] and cut(holder[name], _SHOWN_CHARACTERS)

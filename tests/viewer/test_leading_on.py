@@ -95,7 +95,7 @@ def test_a_hover_shows_the_values_of_one_step(visit, site):
 
 def test_an_alert_opens_its_example_or_its_window(visit, site):
     page, examples = visit(site.url), site.examples[0]
-    follow(page, page.locator(".alert", has_text="One sample"))
+    follow(page, page.locator(".alert", has_text="kl_spike"))
     assert shown(page) == tags(
         texts(examples, lambda one: (one.step, one.cells["prompt"].text) == (6, "What is 75 + 75?"))
     )
@@ -126,7 +126,7 @@ def test_a_finding_opens_its_examples_and_the_time_has_its_advice(visit, site):
     page = visit(site.url, "overview?hide=1")
     assert page.locator(".time .part").first.inner_text().split() == ["generate", "6", "s", "60%"]
     expect(page.locator(".advice")).to_contain_text("Generating takes 60% of a step")
-    follow(page, page.locator(".finding", has_text="everyone"))
+    follow(page, page.locator(".finding", has_text="everyone").filter(has_text="Earns"))
     paid = texts(site.examples[0], lambda one: one.split == "train" and PHRASE in one.cells["completion"].text)
     expect(page.locator("main [role=status]")).to_have_text(f"{len(paid)} examples")
     assert page.locator(".sheet mark").count() == 50

@@ -78,7 +78,7 @@ def test_each_view_fills_when_its_data_comes_and_says_why_it_is_empty(browser, v
     filled = {
         "examples?split=train&from=2&to=2": ".sheet",
         "prompts": "a.prompt",
-        "compare": ".tile",
+        "compare": "select",
         "slices": ".ranking a",
         "overview": ".chart[data-drawn]",
     }
@@ -119,7 +119,7 @@ def test_each_view_fills_when_its_data_comes_and_says_why_it_is_empty(browser, v
         expect(page.locator("header .runs small")).to_have_text("step 5, dead")
         click_at(page, marker(page, "reward", 0, -1))
         expect(page.locator(".empty")).to_contain_text("The run died before it wrote its examples past step 4.")
-        assert column(follow(page, page.get_by_role("link", name="See the sampled rows")), "step") == ["5", "5"]
+    assert column(follow(page, page.get_by_role("link", name="See the sampled rows")), "step") == ["5", "5"]
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,7 @@ def test_a_pair_is_solved_when_its_margin_is_positive(visit, url_of, source, pai
 
 def test_a_pair_that_training_saw_twice_has_its_own_token_colours_each_time(visit, url_of, tmp_path):
     settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "logging_steps": 100, "learning_rate": 0.01}
-    stock.dpo(tmp_path, {"samples": 64}, **settings).train()
+    stock.dpo(tmp_path, **settings).train()
     examples, url = load_run(tmp_path, "examples"), url_of("server", tmp_path)
     twice = examples[examples.prompt_id == examples.prompt_id.iloc[0]]
     assert len(twice) == twice.chosen_reward.round(2).nunique() == 2
