@@ -26,7 +26,7 @@ def demo(folder, *arguments, program=(sys.executable, "-m", "metricsbus")):
     return done.stdout
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1])  # tests.benchmarks.demo runs more
 def test_the_demo_learns_and_raises_no_alert(seed, tmp_path):
     printed, out = demo(tmp_path, "--seed", seed), tmp_path / "runs" / "demo"
     for method, key, gain in (("dpo", "eval_rewards/accuracies", 0.7), ("grpo", "eval_reward", 0.05)):
