@@ -26,15 +26,18 @@ def choices(a: Side, b: Side) -> dict[str, Any]:
     splits = set.intersection(*({row["split"] for row in table.steps} for table in tables))
     metrics, defaults = [metrics_of(table.source) for table in tables], {default_metric(t.source) for t in tables}
 
+    are_same_completions = len(tables) == 2 and shared_ids(*tables) is not None
+
     def rank(split: str) -> tuple[bool, bool, bool, str]:
         has_no_start = a == b and len(_steps(a[0], split)) == 1
-        return has_no_start, split == "train", not split.startswith("eval"), split
+        # Models are judged on an eval set, but a new reward on what it would have taught.
+        return has_no_start, (split == "train") != are_same_completions, not split.startswith("eval"), split
 
     return {
         "splits": sorted(splits, key=rank),
         "metrics": [name for name in metrics[0] if all(name in others for others in metrics)],
         "metric": defaults.pop() if len(defaults) == 1 else None,
-        "areSameCompletions": len(tables) == 2 and shared_ids(*tables) is not None,
+        "areSameCompletions": are_same_completions,
     }
 
 
@@ -46,7 +49,7 @@ def comparison(
     steps: tuple[int | None, int | None] = (None, None),
     limit: int = FLIPPED,
 ) -> dict[str, Any]:
-    """The result of ``compare``, or else the ``reason`` that there is none."""
+    """The result of ``compare``, or else the ``reason`` that there is none and the steps that were tried."""
     step_a, step_b = steps
     if a == b and step_a is None and split is not None:
         step_a = _early_step(a[0], split)
@@ -54,7 +57,7 @@ def comparison(
     try:
         result = compare(given_a, given_b, split=split, metric=metric, limit=limit)
     except ValueError as error:
-        return {"reason": for_page(str(error)), "a": {"step": step_a}}
+        return {"reason": for_page(str(error)), "a": {"step": step_a}, "b": {"step": step_b}}
     for flipped in result["flipped"]:
         for holder, name in ((flipped, "prompt"), (flipped["a"], "answer"), (flipped["b"], "answer")):
             holder[name] = holder[name] and cut(holder[name], _SHOWN_CHARACTERS)

@@ -73,7 +73,7 @@ def _verdict(check: Mapping[str, Any]) -> dict[str, Any]:
         }
         for problem in check["problems"]
     ]
-    return {"problems": problems, "checked": check["checked"], "skipped": check["skipped"]}
+    return {"problems": problems, **{name: check[name] for name in ("checked", "skipped", "notes")}}
 
 
 class BackgroundFindings:
@@ -100,13 +100,13 @@ class BackgroundFindings:
             started, context = time.monotonic(), multiprocessing.get_context("spawn")
             receiver, sender = context.Pipe(duplex=False)
             process = context.Process(target=_send_findings, args=(self._folder, sender), daemon=True)
-            process.start()
-            sender.close()
             try:
+                with sender:
+                    process.start()
                 answer = receiver.recv()
-            except EOFError:
+                process.join()
+            except (EOFError, OSError):
                 answer = {"error": "The run could not be checked. The terminal of the server may say why."}
-            process.join()
         with self._lock:
             self.seen |= {found["id"]: found for found in linked_findings(answer)}
             self._answer, self._version = answer, version

@@ -19,7 +19,7 @@ from metricsbus.viewer.run_data import RunData, open_runs
 
 #: The pages of prompts that are held for each split, besides the first page of each status.
 MAX_PROMPT_PAGES = 50
-#: With more runs than this, each is compared with the first only.
+#: With more runs or settings than this, each is compared with the first only.
 _ALL_PAIRS = 4
 #: A comparison is held for these metrics, and for each reward function.
 _HELD_METRICS = ("reward", "correct", "accuracy", "margin", "loss")
@@ -68,7 +68,7 @@ def report_page(opened: Sequence[RunData], share: float = 1.0) -> str:
     html.plotly_source()  # fails now, not after the work, if Plotly is missing
 
     contents, compared = Contents(), {}
-    contents.answer("runs", [""] * len(opened))
+    contents.answer("runs", [""] * len(opened))  # a stamp for each run, which in a file never changes
     for index, run in enumerate(opened):
         summary = run.summary()
         _add_charts(contents, index, run, summary)
@@ -144,7 +144,7 @@ def _add_prompts(contents: Contents, index: int, run: RunData) -> list[str]:
 
 
 def _pairs(summaries: Mapping[int, Mapping[str, Any]]) -> list[tuple[list[int], list[int]]]:
-    """The settings with each other if any has several seeds, the runs with each other, and each run with itself."""
+    """Each run with itself, the settings with each other if either has several seeds, and the runs with each other."""
     by_setting = defaultdict(list)
     for run, summary in summaries.items():
         by_setting[summary["setting"]].append(run)
@@ -158,11 +158,10 @@ def _pairs(summaries: Mapping[int, Mapping[str, Any]]) -> list[tuple[list[int], 
 
 
 def _add_comparisons(contents: Contents, opened: Sequence[RunData], a: list[int], b: list[int]) -> None:
-    """Training steps are slow to compare, so they are held only where they are the default, or were rescored."""
+    """Training steps are slow to compare, so they are held only where they are the default."""
     side_a, side_b = [opened[run] for run in a], [opened[run] for run in b]
     offered = choices(side_a, side_b)
-    if not offered["areSameCompletions"]:
-        offered["splits"][1:] = [split for split in offered["splits"][1:] if split != "train"]
+    offered["splits"][1:] = [split for split in offered["splits"][1:] if split != "train"]
     offered["metrics"] = [name for name in offered["metrics"] if name in _HELD_METRICS or name.startswith("rewards/")]
     contents.answer("choices", offered, a=a, b=b)
     for split in offered["splits"] or [None]:

@@ -27,4 +27,5 @@ def _spelled(text: str) -> str:
         escaped = json.dumps(piece)[1:-1]
         return re.escape(piece) if escaped == piece else f"(?:{re.escape(piece)}|{re.escape(escaped)})"
 
+    # RE2 refuses to count a repeat very far.
     return "".join(map(pattern, re.findall(r" {1,100}|[^ ]", text)))

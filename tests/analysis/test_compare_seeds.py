@@ -151,3 +151,22 @@ def test_a_step_means_that_steps_model_after_the_best_one_is_reloaded(tmp_path, 
     last = compare(f"{tmp_path}@4", tmp_path, metric="margin")
     assert (last["b"]["step"], last["b"]["mean"]) == (2, pytest.approx(at_2, rel=1e-5))
     assert "reloaded checkpoint of step 2" in printed(capsys, "compare", f"{tmp_path}@4", tmp_path)
+
+
+def test_a_flat_total_does_not_hide_that_correctness_fell(tmp_path):
+    for name, solved in (("sound", 30), ("gamed", 5)):
+        made = []
+        for n in range(40):
+            parts = {"rewards/accuracy": float(n < solved), "rewards/style": float(n >= solved)}
+            made.append(group(f"Question {n}", 5, [1.0], "eval", **parts))
+            made[-1][0].cells["correct"] = n < solved
+        run_of(tmp_path / name, made, correct="accuracy", reward_weights={"accuracy": 1.0, "style": 1.0})
+    warnings = compare(tmp_path / "sound", tmp_path / "gamed")["warnings"]
+    assert warnings == ["The total hides that B is right less often than A: 0.125 against 0.750."]
+    assert compare(tmp_path / "sound", tmp_path / "sound")["warnings"] == []
+
+
+def test_a_run_that_saw_each_prompt_once_is_told_why_its_steps_cannot_be_compared(tmp_path):
+    run_of(tmp_path, [group(f"p{step}", step, [0.0, 1.0]) for step in (1, 2, 3)])
+    with pytest.raises(ValueError, match="none came up again between steps 2 and 3"):
+        compare((tmp_path, 2), tmp_path)

@@ -375,3 +375,11 @@ def test_names_with_braces_and_quotes_stay_names(tmp_path):
 
     [problem] = grpo(tmp_path, fault, steps=8)["problems"]
     assert problem["evidence"]["function"] == name and problem["examples"]
+
+
+def test_a_trial_too_short_to_judge_its_cut_completions_says_so(tmp_path):
+    def first_step(one, rng):
+        one.is_cut = one.step == 1
+
+    result = grpo(tmp_path, first_step, steps=3, prompts=1)
+    assert found(result) == [] and any("33% of the training completions are cut off" in one for one in result["notes"])

@@ -103,6 +103,9 @@ def test_runs_that_differ_only_in_their_seed_are_one_side_with_a_band(visit, url
     for answer in page.locator(".flip .own").all():  # a completion starts with its run's seed
         heading, text = (answer.locator(part).text_content() for part in (".heading span", ".prose"))
         assert heading.partition(",")[0][-1] == text[1]
+    if source == "server":  # a file holds whole settings only
+        page.get_by_role("checkbox", name="low2").uncheck()
+        assert tiles(settle(page))[:2] == pytest.approx(list(map(statistics.fmean, (last[0][:2], last[1]))), abs=1e-3)
 
 
 def fines_style(completions, **_):
@@ -114,8 +117,8 @@ def test_a_rescored_run_is_set_beside_its_original_completion_by_completion(visi
     old = {one.cells["completion"].text: one.cells for one in grpo(tmp_path / "old")}
     rescore(tmp_path / "old", ["right", fines_style], tmp_path / "new", sample=100)
     new = load_run(tmp_path / "new", "examples", splits="train").set_index("completion")
-    page = choose(visit(url_of(source, tmp_path / "old", tmp_path / "new"), "compare"), "Split", "train")
-    expect(page.locator("main [role=status]")).to_have_text(f"The same {len(new)} completions of train")
+    page = visit(url_of(source, tmp_path / "old", tmp_path / "new"), "compare")
+    expect(page.locator("main [role=status]")).to_have_text(f"The same {len(new)} completions of train, at all steps")
     expect(page.locator("main")).to_contain_text(f"{new.index.str.contains('everyone').sum()} earn another reward")
     changes = []
     for shown in page.locator(".rescored").all():

@@ -124,6 +124,11 @@ def _common_prompts(a: Side, b: Side) -> list[str]:
             if one.run.folder.samefile(other.run.folder) and one.step != other.step:
                 # A training prompt that did not come up between the two steps would be compared with itself.
                 prompts = [prompt for prompt in prompts if one.prompts[prompt].step != other.prompts[prompt].step]
+    if not prompts and a[0].split == "train" and all(one.run.folder.samefile(a[0].run.folder) for one in runs):
+        raise ValueError(
+            f"A and B have no prompts in common in train: none came up again between steps {a[0].step} and "
+            f"{b[0].step}. To compare the steps of a run that sees each prompt once, give it an eval set."
+        )
     if not prompts:
         had = " and ".join(f"{one.name} has {counted(len(one.prompts), 'prompt')} at step {one.step}" for one in runs)
         raise ValueError(

@@ -36,25 +36,33 @@ def rescoring_warnings(runs: Sequence[RunScores]) -> list[str]:
 
 
 def gaming_warnings(rows: Sequence[Row]) -> list[str]:
-    """Where the side with the higher total is not the one that is right more often."""
+    """Where the total does not point to the side that is right more often."""
     by_metric = {row["metric"]: row for row in rows}
-    if "reward" not in by_metric or not (sign := _sign(by_metric["reward"])):
+    correct = by_metric.get("correct")
+    if "reward" not in by_metric:
         return []
+    if not (sign := _sign(by_metric["reward"])):
+        if correct is None or not correct["comparable"] or not _sign(correct):
+            return []
+        worse, better = "AB" if _sign(correct) > 0 else "BA"
+        return [f"The total hides that {worse} is right less often than {better}: {_shares(correct, worse, better)}."]
     winner, loser = "BA" if sign > 0 else "AB"
     functions = [row for row in rows if row["metric"].startswith("rewards/") and row["comparable"]]
     higher, lower = (
         ", ".join(row["metric"].removeprefix("rewards/") for row in functions if _sign(row) == way)
         for way in (sign, -sign)
     )
-    correct = by_metric.get("correct")
     if correct is None or not correct["comparable"]:
         return [f"{winner} has the higher total, but scores lower than {loser} on {lower}."] if lower else []
     if _sign(correct) == sign:
         return []
     how = "is right less often" if _sign(correct) else "is not clearly right more often"
-    shares = " against ".join(number(correct[side.lower()]) for side in (winner, loser))
     source = f" It scores higher on {higher}." if higher else ""
-    return [f"{winner} has the higher total, but {how} than {loser}: {shares}.{source}"]
+    return [f"{winner} has the higher total, but {how} than {loser}: {_shares(correct, winner, loser)}.{source}"]
+
+
+def _shares(correct: Row, *sides: str) -> str:
+    return " against ".join(number(correct[side.lower()]) for side in sides)
 
 
 def _sign(row: Row) -> int:

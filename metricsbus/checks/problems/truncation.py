@@ -3,7 +3,7 @@
 import statistics
 
 from metricsbus.checks.evidence import Evidence
-from metricsbus.checks.problem import Check, Problem, Threshold
+from metricsbus.checks.problem import Check, Problem, Remark, Threshold
 from metricsbus.checks.recent import Log, RecentLogs
 from metricsbus.checks.series import high_stretch
 from metricsbus.checks.stored import literal
@@ -13,9 +13,14 @@ _USUAL, _LEAST = 0.1, 0.2
 _RISEN = "reading the cut completions: if they ramble, make sure that length does not pay; if not, raise the length cap"
 
 
-def find(evidence: Evidence) -> Problem | None:
+def find(evidence: Evidence) -> Problem | Remark | None:
     cut = evidence.need("cut", "which completions were cut off")
     if (stretch := high_stretch(cut, _USUAL, _LEAST, evidence.setting.group_size)) is None:
+        if cut.units and cut.mean >= _LEAST:
+            return Remark(
+                f"{cut.mean:.0%} of the training completions are cut off, but there are too few to rule out chance. "
+                "Read some, or train a few steps more."
+            )
         return None
     cap = evidence.arg("max_completion_length")
     at_cap = "at the length cap" if cap is None else f"at the cap of {cap} tokens"

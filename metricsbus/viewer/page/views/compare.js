@@ -17,36 +17,32 @@ const hasExamples = (run) => run.tables.includes("examples");
 const runsOf = (side) => side.map((index) => runs[index]);
 const same = (one, other) => String(one) === String(other);
 
-/** A side is a list of run numbers: one run, or the runs that differ only in their seed. */
-const settingsOf = (some) =>
-  [...grouped(some.filter(hasExamples), (run) => run.setting).values()].map((seeds) => seeds.map((run) => run.index));
+/** The shown runs as sides. A side is a list of run numbers: one run, or those that differ only in their seed. */
+function shownSettings() {
+  const bySetting = grouped(shownRuns().filter(hasExamples), (run) => run.setting);
+  return [...bySetting.values()].map((seeds) => seeds.map((run) => run.index));
+}
 
-/** Every [A, B] that the page can compare. */
+/** Every [A, B] of shown runs that the page can compare. */
 async function possiblePairs() {
-  if (!isLive) return ask("pairs");
-  const sides = [
-    ...settingsOf(runs).filter((side) => side.length > 1),
-    ...runs.filter(hasExamples).map((run) => [run.index]),
-  ];
+  const settings = shownSettings();
+  const shown = settings.flat();
+  if (!isLive) return (await ask("pairs")).filter((pair) => pair.flat().every((run) => shown.includes(run)));
+  const sides = settings.flatMap((seeds) => (seeds.length > 1 ? [seeds, ...seeds.map((run) => [run])] : [seeds]));
   return sides.flatMap((a) => sides.filter((b) => same(a, b) || !b.some((run) => a.includes(run))).map((b) => [a, b]));
 }
 
-/** The pair that a URL names. By default the first two settings, or else two seeds, or else a run's start and its end. */
+/** The pair that a URL names. By default two whole settings, or else two runs, or else a run's start and its end. */
 function chosenPair(pairs, params) {
-  const settings = settingsOf(shownRuns());
-  const preferred = [...(settings.length > 1 ? settings : []), ...settings.flat().map((run) => [run])];
-  const rank = (side) => preferred.findIndex((one) => same(one, side));
-  const isShown = (side) => rank(side) >= 0;
   const ofA = pairs.filter(([a]) => same(a, params.a));
-  const cost = ([a, b]) => [same(a, b) + 2 * (runs[a[0]].method !== runs[b[0]].method), rank(a), rank(b)];
-  const byCost = (one, other) =>
-    cost(one)
-      .map((part, i) => part - cost(other)[i])
-      .find(Boolean) ?? 0;
-  const candidates = ofA.length ? ofA : pairs.filter(([a]) => isShown(a));
+  const candidates = ofA.length ? ofA : pairs;
+  const isSetting = (side) => shownSettings().some((seeds) => same(seeds, side));
+  const areRivals = ([a, b]) => !same(a, b) && runs[a[0]].method === runs[b[0]].method;
   return (
-    candidates.find(([, b]) => same(b, params.b)) ??
-    candidates.filter(([, b]) => isShown(b)).sort(byCost)[0] ??
+    ofA.find(([, b]) => same(b, params.b)) ??
+    candidates.find((pair) => areRivals(pair) && pair.every(isSetting)) ??
+    candidates.find(areRivals) ??
+    candidates.find(([a, b]) => same(a, b)) ??
     candidates[0]
   );
 }
@@ -105,7 +101,8 @@ export async function compare(params) {
   ];
 }
 
-function menus(pairs, { a, b, split, metric, ...steps }, choices, tables, result) {
+function menus(pairs, question, choices, tables, result) {
+  const { a, b, split, metric } = question;
   const label = (side) =>
     runsOf(side)
       .map((run) => run.name)
@@ -120,7 +117,7 @@ function menus(pairs, { a, b, split, metric, ...steps }, choices, tables, result
       (table) => new Set(table.steps.filter((row) => row.split === split).map((row) => row.step)),
     );
     const common = [...first].filter((step) => others.every((other) => other.has(step)));
-    const chosen = result[name]?.step ?? steps[`step_${name}`] ?? common.at(-1);
+    const chosen = result[name]?.step ?? question[`step_${name}`] ?? common.at(-1);
     const listed = unique([...common, chosen]).sort((one, other) => one - other);
     return (
       isLive &&

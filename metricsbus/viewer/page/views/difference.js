@@ -12,15 +12,17 @@ import { folded, prose } from "reading/conversation";
 const MOST_FLIPPED = 1000;
 
 const bounds = ({ low, high }) => (low == null ? "" : `${signed(low)} to ${signed(high)}`);
-const listCard = (title, rows) =>
-  card(
-    title,
-    h(
-      "div.list",
-      { style: { "--columns": rows[0].length - 1 } },
-      rows.map((cells) => cells.map((cell) => h("span", {}, cell))),
-    ),
-  );
+function listCard(title, headings, rows) {
+  const cells = [
+    ...headings.map((text) => h("span.soft", {}, text)),
+    ...rows.flat().map((cell) => h("span", {}, cell)),
+  ];
+  return card(title, h("div.list", { style: { "--columns": headings.length - 1 } }, cells));
+}
+
+/** Notes call a side's seeds A1, A2 and so on. */
+const runNames = (name, side) =>
+  side.map((run, i) => (side.length > 1 ? `${run.name} (${name.toUpperCase()}${i + 1})` : run.name)).join(", ");
 
 /** `metrics` are those that the reader may turn to. */
 export function difference(result, sides, metrics) {
@@ -34,7 +36,7 @@ export function difference(result, sides, metrics) {
       unmatched > 0 && `${counted(unmatched, "prompt")} unmatched`,
     ];
     return tile(
-      `${name.toUpperCase()}: ${sides[name].map((run) => run.name).join(", ")}, step ${number(step)}`,
+      `${name.toUpperCase()}: ${runNames(name, sides[name])}, step ${number(step)}`,
       number(mean),
       details.filter(Boolean).join("; "),
     );
@@ -45,7 +47,8 @@ export function difference(result, sides, metrics) {
   const sliceRow = (row) => [
     sliceLink(row.slice, result, sides.b[0]),
     h(row.moved ? "b" : "span", {}, signed(row.difference)),
-    `${row.stderr == null ? "" : `± ${number(row.stderr, 2)}, `}n = ${number(row.prompts)}`,
+    bounds(row),
+    number(row.prompts),
   ];
   return [
     result.warnings.map((warning) => h("p.warning", {}, warning)),
@@ -58,14 +61,20 @@ export function difference(result, sides, metrics) {
     ),
     notes(result.notes.filter((note) => !result.warnings.includes(note))),
     h(
-      "div.pair",
+      "div.pair.wide",
       {},
       result.rewards.length > 1 && rewardsCard(result.rewards, metrics),
       sidesChart(sides, result.split, result.metric),
-      result.slices.length > 0 && listCard("By slice, largest change first", result.slices.map(sliceRow)),
+      result.slices.length > 0 &&
+        listCard(
+          "By slice. Those in bold moved by more than chance.",
+          ["", "B minus A", "95% interval", "prompts"],
+          result.slices.map(sliceRow),
+        ),
       result.config.length > 0 &&
         listCard(
           "Settings that differ",
+          ["", "A", "B"],
           result.config.map((row) => [row.key, JSON.stringify(row.a), JSON.stringify(row.b)]),
         ),
     ),
@@ -73,7 +82,6 @@ export function difference(result, sides, metrics) {
 }
 
 function rewardsCard(rewards, metrics) {
-  const heading = ["", "A", "B", "B minus A", "95% interval"].map((text) => h("span.soft", {}, text));
   const rows = rewards.map((row) => [
     h(
       metrics.includes(row.metric) ? "a" : "span",
@@ -87,7 +95,11 @@ function rewardsCard(rewards, metrics) {
       : h(row.comparable && (row.low > 0 || row.high < 0) ? "b" : "span", {}, signed(row.difference)),
     row.prompts > 0 && !row.comparable ? "not comparable" : bounds(row),
   ]);
-  const node = listCard("The total, and each reward before its weight", [heading, ...rows]);
+  const node = listCard(
+    "The total, and each reward before its weight",
+    ["", "A", "B", "B minus A", "95% interval"],
+    rows,
+  );
   node.classList.add("rewards");
   return node;
 }
@@ -147,7 +159,7 @@ function flip(row, metric, sides) {
           "a.heading",
           { href: link("example", { run: run.index, id }) },
           h("span", {}, `${name.toUpperCase()}: ${run.name}, step ${number(step)}`),
-          h("b", {}, `mean ${metric} ${number(value)} →`),
+          h("b", {}, `mean ${metric}${sides[name].length > 1 ? " of all seeds" : ""} ${number(value)} →`),
         ),
         text(row[name].answer),
       ),

@@ -88,7 +88,7 @@ function stepField({ from, to }) {
     h("input", {
       type: "number",
       min: 0,
-      placeholder: "all",
+      placeholder: (from ?? to) == null ? "all" : "several",
       "aria-label": "Step",
       value: from === to && from,
       onchange,

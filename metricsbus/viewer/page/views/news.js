@@ -6,7 +6,10 @@ import { refresh, remember } from "base/route";
 import { follow } from "data/runs";
 import { ask, isLive } from "data/source";
 
-/** `countIn` counts the rows of a table that bear on the view. With `atOnce`, as where there is nothing to read, they do not wait. */
+/**
+ * `countIn` counts the rows of a table that bear on the view. `shown` is their number in the view, if that is not all
+ * of them. With `atOnce`, for a view that has nothing to move, it is refreshed without asking.
+ */
 export function newRowsNotice(tables, countIn, { shown, atOnce } = {}) {
   if (!isLive) return null;
   const node = h("span");

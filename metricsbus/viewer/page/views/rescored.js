@@ -40,11 +40,11 @@ export async function rescoredCompletions(sides, split, params) {
     h(
       "div.tools",
       {},
-      h("b", { role: "status" }, `The same ${counted(found.total, "completion")} of ${split}`),
+      h("b", { role: "status" }, `The same ${counted(found.total, "completion")} of ${split}, at all steps`),
       h(
         "span.soft",
         {},
-        `${number(found.changed)} earn another reward, and the advantage of ${number(found.reversed)} changes sign. The largest change in advantage is first.`,
+        `${number(found.changed)} earn another reward. The advantage changes sign for ${number(found.reversed)}. The largest change in advantage is first.`,
       ),
       isLive && pager(Number(params.offset ?? 0), found.page, found.total),
     ),

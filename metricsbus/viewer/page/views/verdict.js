@@ -1,8 +1,8 @@
 // What `check` says of a run: its problems, causes first, or that it found none.
 
-import { failure } from "base/controls";
+import { failure, notes as remarks } from "base/controls";
 import { h } from "base/dom";
-import { number } from "base/format";
+import { counted, number } from "base/format";
 import { link } from "base/route";
 import { problemLink } from "data/examples";
 import { withFindings } from "data/findings";
@@ -16,8 +16,8 @@ const when = ({ step, until }) =>
       : `steps ${number(step)} to ${number(until)}`;
 
 function problemCard(run, problem) {
-  const examples = problem.examples.map(({ example_id: id, step }) =>
-    h("a", { href: link("example", { run: run.index, id }) }, `Example of step ${number(step)} →`),
+  const examples = problem.examples.map(({ example_id: id, step }, i) =>
+    h("a", { href: link("example", { run: run.index, id }) }, `Example ${i + 1}, step ${number(step)} →`),
   );
   return h(
     "section.problem",
@@ -36,19 +36,20 @@ function problemCard(run, problem) {
   );
 }
 
-function judgement(run, { problems, checked, skipped }) {
+function judgement(run, { problems, checked, skipped, notes }) {
   const summary = problems.length
-    ? "What was checked"
+    ? "What was checked."
     : withName(run, checked.length ? "No problem found." : "Nothing could be checked.");
   return [
     problems.map((problem) => problemCard(run, problem)),
     h(
       "details.checked",
       {},
-      h("summary", {}, summary),
+      h("summary", {}, summary, skipped.length > 0 && ` ${counted(skipped.length, "check")} could not be made.`),
       checked.length > 0 && h("p", {}, `Checked: ${checked.join(", ")}.`),
       skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`)),
     ),
+    remarks(notes.filter((note) => !run.notes.includes(note)).map((note) => withName(run, note))),
   ];
 }
 
