@@ -78,7 +78,7 @@ def assert_same_examples(trained, rescored):
     import pandas as pd
 
     # A group whose rewards are alike gets float32's rounding over 1e-4 from the trainer, and 0 from us.
-    pd.testing.assert_frame_equal(table(trained), table(rescored), atol=2e-3, rtol=1e-5)
+    pd.testing.assert_frame_equal(table(trained), table(rescored).drop(columns="rescored_from"), atol=2e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 // What `check` says of a run: its problems, causes first, or that it found none.
 
-import { failure, notes as remarks } from "base/controls";
+import { failure } from "base/controls";
 import { h } from "base/dom";
 import { counted, number } from "base/format";
 import { link } from "base/route";
@@ -49,7 +49,7 @@ function judgement(run, { problems, checked, skipped, notes }) {
       checked.length > 0 && h("p", {}, `Checked: ${checked.join(", ")}.`),
       skipped.map(({ name, reason }) => h("p", {}, `Not checked: ${name}. ${reason}`)),
     ),
-    remarks(notes.filter((note) => !run.notes.includes(note)).map((note) => withName(run, note))),
+    notes.filter((note) => !run.notes.includes(note)).map((note) => h("p.checked", {}, withName(run, note))),
   ];
 }
 
