@@ -89,6 +89,8 @@ def test_the_same_functions_give_what_was_trained_on(name, tmp_path):
     train(name, tmp_path / "a", functions, chat=name == "grpo")
     result = rescore(tmp_path / "a", functions, tmp_path / "b")
     assert_same_examples(tmp_path / "a", tmp_path / "b")
+    old, new = (load_run(tmp_path / name, "examples") for name in "ab")
+    assert list(old.set_index("example_id").completion[new.rescored_from]) == list(new.completion)
     assert table(tmp_path / "a").advantage.abs().max() > 0.2
     assert (result["ranked_differently"], result["gains"], result["losses"]) == (0, [], [])
     assert not any("do not follow" in note for note in result["notes"])

@@ -1,6 +1,8 @@
 // What a search matches: the text as typed, or as it was stored before the page laid it out.
 // viewer/search.py builds the same pattern, and says why.
 
+import { cached } from "base/dom";
+
 const SPACE = String.raw`(?:[ \t\r\n]|\\n)`;
 const BETWEEN_FIELDS = String.raw`" *: *"?|"? *,[ \n]*"`;
 
@@ -22,7 +24,12 @@ function spelled(text) {
   return (text.match(/ {1,100}|[^ ]/gu) ?? []).map(pattern).join("");
 }
 
-export function searchPattern(text, flags = "") {
+const patterns = new Map();
+
+/** Each cell of a table asks for it, so it is built once. */
+export const searchPattern = (text, flags = "") => cached(patterns, `${flags} ${text}`, () => built(text, flags));
+
+function built(text, flags) {
   const pieces = /["[{]/.test(text) ? text.split(/ *([[\]{}:,]) */).filter(Boolean) : [text];
   return new RegExp(pieces.map(spelled).join(`(?:${SPACE}+|${BETWEEN_FIELDS})?`), `iu${flags}`);
 }

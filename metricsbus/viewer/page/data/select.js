@@ -1,6 +1,6 @@
 // Filters, sorts and counts the rows that a report holds. The server does the same in SQL, in viewer/query.py.
 
-import { cached, grouped } from "base/dom";
+import { grouped } from "base/dom";
 import { searchPattern } from "base/search";
 
 export const TEXTS = ["prompt", "completion", "chosen", "rejected"];
@@ -12,9 +12,7 @@ export function cellsOf(row) {
 
 export const isReward = (name) => name === "reward" || name.startsWith("rewards/");
 
-const patterns = new Map();
-const includes = (cell, text) =>
-  typeof cell === "string" && cached(patterns, text, () => searchPattern(text)).test(cell);
+const includes = (cell, text) => typeof cell === "string" && searchPattern(text).test(cell);
 /** A column of mixed types is text, and its numbers still compare as numbers. */
 const asNumber = (cell) => (cell == null || String(cell).trim() === "" ? NaN : Number(cell));
 const equals = (cell, value) => (typeof cell === "number" ? cell === asNumber(value) : String(cell) === String(value));
