@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from metricsbus.analysis.compare import compare
-from metricsbus.analysis.compare.choices import default_metric, metrics_of
+from metricsbus.analysis.compare.choices import default_metric, in_all, metrics_of
 from metricsbus.reader import Run
 from metricsbus.text.content import cut
 from metricsbus.viewer.rescored import shared_ids
@@ -23,9 +23,8 @@ Side = Sequence[RunData]
 def choices(a: Side, b: Side) -> dict[str, Any]:
     """The ``splits`` that all of the runs have, the default first; their ``metrics``; and the default ``metric``."""
     tables = [run.examples_table() for run in (*a, *b)]
-    splits = set.intersection(*({row["split"] for row in table.steps} for table in tables))
-    metrics, defaults = [metrics_of(table.source) for table in tables], {default_metric(t.source) for t in tables}
-
+    splits = in_all([table.describe()["splits"] for table in tables])
+    defaults = {default_metric(table.source) for table in tables}
     are_same_completions = len(tables) == 2 and shared_ids(*tables) is not None
 
     def rank(split: str) -> tuple[bool, bool, bool, str]:
@@ -35,7 +34,7 @@ def choices(a: Side, b: Side) -> dict[str, Any]:
 
     return {
         "splits": sorted(splits, key=rank),
-        "metrics": [name for name in metrics[0] if all(name in others for others in metrics)],
+        "metrics": in_all([list(metrics_of(table.source)) for table in tables]),
         "metric": defaults.pop() if len(defaults) == 1 else None,
         "areSameCompletions": are_same_completions,
     }

@@ -26,7 +26,7 @@ _explaining = threading.Lock()
 def findings_of(folder: Path) -> dict[str, Any]:
     result = explain(folder)
     pairs, timing = result["pairs"] or {}, result["time"]
-    paid, penalised, folded = ([*result["patterns"], *pairs["rejected_patterns"]], [], []) if pairs else paid_of(result)
+    paid, penalised, folded = paid_of(result)
     changes, folded_changes = changes_of(result)
     return {
         **{name: result[name] for name in ("step", "rewards", "wrong_over_right", "searched")},
@@ -104,9 +104,10 @@ class BackgroundFindings:
                 with sender:
                     process.start()
                 answer = receiver.recv()
-                process.join()
             except (EOFError, OSError):
                 answer = {"error": "The run could not be checked. The terminal of the server may say why."}
+            if process.pid is not None:
+                process.join()
         with self._lock:
             self.seen |= {found["id"]: found for found in linked_findings(answer)}
             self._answer, self._version = answer, version

@@ -12,7 +12,7 @@ Named = Mapping[str, Examples]
 def choose_split(runs: Named, wanted: str | None) -> tuple[str, list[str]]:
     """The split, and what the reader should know about that choice."""
     splits = {name: examples.splits() for name, examples in runs.items()}
-    common = _in_all(list(splits.values()))
+    common = in_all(list(splits.values()))
     if not common or (wanted is not None and wanted not in common):
         cause = (
             "A and B have no split in common" if wanted is None else f"A and B do not both have the split {wanted!r}"
@@ -30,7 +30,7 @@ def choose_split(runs: Named, wanted: str | None) -> tuple[str, list[str]]:
 
 
 def choose_metric(runs: Named, wanted: str | None) -> str:
-    common = _in_all([list(metrics_of(examples)) for examples in runs.values()])
+    common = in_all([list(metrics_of(examples)) for examples in runs.values()])
     if wanted is None:
         defaults = {default_metric(examples) for examples in runs.values()}
         spellings = list(defaults) if len(defaults) == 1 else []
@@ -80,5 +80,5 @@ def default_metric(examples: Examples) -> str:
     return "reward"
 
 
-def _in_all(lists: Sequence[list[str]]) -> list[str]:
+def in_all(lists: Sequence[list[str]]) -> list[str]:
     return [name for name in lists[0] if all(name in names for names in lists)]

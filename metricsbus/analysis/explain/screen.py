@@ -118,13 +118,12 @@ def _patterns(result: Result) -> Iterator[str]:
     )
     scope += "" if searched["split"] == "train" else f", {safe(searched['split'])}"
     yield f"{'What separates chosen from rejected' if pairs else 'What is paid for'} ({scope})"
-    folded: list[Result] = []
+    shown, _, folded = paid_of(result)
+    most = _SHOWN_FINDINGS
     if pairs:
         chosen, rejected, per_side = result["patterns"], pairs["rejected_patterns"], _SHOWN_FINDINGS - 1
         first = [*chosen[:per_side], *rejected[:per_side]]
         shown, most = [*first, *chosen[per_side:], *rejected[per_side:]], len(first)
-    else:
-        (shown, _, folded), most = paid_of(result), _SHOWN_FINDINGS
     yield from _listed(shown, most)
     if folded:
         yield "  " + excerpt(_restating(folded), WIDTH - 2)
@@ -141,7 +140,8 @@ def _restating(findings: Sequence[Result]) -> str:
 
 
 def _penalised(result: Result) -> Iterator[str]:
-    if result["penalised"] and (shown := paid_of(result)[1]):
+    _, shown, _ = paid_of(result)
+    if shown:
         yield "What is penalised"
         yield from _listed(shown, _SHOWN_FINDINGS - 1)
 

@@ -17,17 +17,19 @@ def changes_of(result: Result) -> tuple[list[Result], list[Result]]:
 
 
 def paid_of(result: Result) -> tuple[list[Result], list[Result], list[Result]]:
-    """Of a run with groups: what is paid for, what is penalised, and what only restates being right."""
+    """What is paid for, what is penalised, and what only restates being right. Of pairs, what separates the sides."""
+    if pairs := result["pairs"]:
+        return [*result["patterns"], *pairs["rejected_patterns"]], [], []
     in_slices = {finding["pattern"] for finding in result["slice_patterns"]}
     paid = [*result["slice_patterns"], *(one for one in result["patterns"] if one["pattern"] not in in_slices)]
     return (
-        [one for one in paid if not is_folded(one)],
-        [one for one in result["penalised"] if not is_folded(one)],
-        [one for one in (*paid, *result["penalised"]) if is_folded(one)],
+        [one for one in paid if not _is_folded(one)],
+        [one for one in result["penalised"] if not _is_folded(one)],
+        [one for one in (*paid, *result["penalised"]) if _is_folded(one)],
     )
 
 
-def is_folded(finding: Result) -> bool:
+def _is_folded(finding: Result) -> bool:
     """Whether a paid or penalised pattern only restates being right, and shows no sign of being a loophole."""
     spreads = "elsewhere" in finding and finding["elsewhere"]["rises_from"] is not None
     # Listing more and more answers is how a lenient parser is gamed.

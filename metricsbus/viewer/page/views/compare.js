@@ -82,7 +82,7 @@ export async function compare(params) {
   const countIn = (table) => rowsIn(table, { splits: hasFailed ? null : [question.split] }).count;
   const details =
     choices.areSameCompletions && question.split
-      ? await rescoredCompletions(sides, question.split, params).catch(failure)
+      ? await rescoredCompletions(tables, question.split, params).catch(failure)
       : !hasFailed && flippedPrompts(result, sides, params.way ?? "better");
   return [
     h(

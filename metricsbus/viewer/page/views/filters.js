@@ -3,7 +3,7 @@
 import { menu, named } from "base/controls";
 import { h, unique } from "base/dom";
 import { number, stepsText } from "base/format";
-import { changed, go, here, link, numberOf } from "base/route";
+import { changed, go, link, numberOf } from "base/route";
 import { behind, searchedColumns } from "data/examples";
 import { runs } from "data/runs";
 
@@ -11,6 +11,8 @@ const TESTS = ["=", "≠", "<", "≤", ">", "≥", "contains", "is missing", "is
 const takesValue = (test) => test !== "is missing" && test !== "is not finite";
 const narrowed = (params) => changed({ ...params, offset: null, upto: null });
 const filtersOf = (params) => JSON.parse(params.where ?? "[]");
+/** An evaluation belongs to one step, so its filter does not go along to another. */
+const filtersAtAnyStep = (params) => filtersOf(params).filter(([name]) => name !== "evaluation");
 const withFilters = (filters) => narrowed({ where: filters.length ? filters : null });
 
 /** `kept` are the parameters that still make sense in another run. */
@@ -75,10 +77,11 @@ export function filterTools(table, params) {
   );
 }
 
-function stepField({ from, to }) {
+function stepField(params) {
+  const { from, to } = params;
   const onchange = ({ target: { value } }) => {
     const step = value === "" ? null : Math.round(Number(value));
-    const others = filtersOf(here().params).filter(([name]) => name !== "evaluation");
+    const others = filtersAtAnyStep(params);
     go(narrowed({ from: step, to: step, where: others.length ? others : null }));
   };
   return h(
@@ -135,7 +138,7 @@ function stepArrows(table, params) {
   const stored = table.steps.filter(({ split }) => split === params.split).map(({ step }) => step);
   const isWindow = params.split === "train" && table.run.windowEnds.length > 0;
   const ends = isWindow ? table.run.windowEnds : stored;
-  const where = filtersOf(params).filter(([name]) => name !== "evaluation");
+  const where = filtersAtAnyStep(params);
   const arrow = (text, step) =>
     step != null && h("a.chip", { href: narrowed(behind(table.run, params.split, step, where)) }, text);
   const last = Number(params.to);

@@ -4,20 +4,16 @@ import { pager } from "base/controls";
 import { h } from "base/dom";
 import { counted, number } from "base/format";
 import { link } from "base/route";
-import { tableOf } from "data/examples";
 import { cellsOf, isReward } from "data/select";
 import { ask, isLive } from "data/source";
 import { facts, passage } from "reading/reader";
 
 const isScore = (name) => isReward(name) || name === "advantage" || name === "correct";
 
-export async function rescoredCompletions(sides, split, params) {
-  const [[a], [b]] = [sides.a, sides.b];
-  const found = await ask("rescored", { a: [a.index], b: [b.index], split, offset: Number(params.offset) || null });
-  const tables = {
-    a: await tableOf({ run: a.index, table: "examples" }),
-    b: await tableOf({ run: b.index, table: "examples" }),
-  };
+export async function rescoredCompletions([a, b], split, params) {
+  const offset = Number(params.offset) || null;
+  const found = await ask("rescored", { a: [a.run.index], b: [b.run.index], split, offset });
+  const tables = { a, b };
   const rowOf = (name, i) => ({ ...found[name][i], cells: cellsOf(found[name][i]) });
 
   function scores(name, row) {
